@@ -1,0 +1,58 @@
+"""Chordal's public names. Each loads on first use, so that importing the package stays quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from chordal.client import Client as Client
+    from chordal.core.agent import Agent as Agent
+    from chordal.core.call import Call as Call
+    from chordal.core.call import Later as Later
+    from chordal.core.call import Question as Question
+    from chordal.core.call import Result as Result
+    from chordal.core.capability import Capability as Capability
+    from chordal.core.capability import Definition as Definition
+    from chordal.core.capability import Effect as Effect
+    from chordal.core.decorator import capability as capability
+    from chordal.core.errors import CallError as CallError
+    from chordal.core.errors import ChordalError as ChordalError
+    from chordal.core.errors import Conflict as Conflict
+    from chordal.core.errors import InvalidInput as InvalidInput
+    from chordal.core.errors import NotFound as NotFound
+    from chordal.core.errors import TaskCancelled as TaskCancelled
+    from chordal.core.errors import TaskFailed as TaskFailed
+    from chordal.core.errors import Unavailable as Unavailable
+    from chordal.core.hold import Decision as Decision
+    from chordal.core.hold import Hold as Hold
+    from chordal.core.hook import Hook as Hook
+    from chordal.core.journal import Event as Event
+    from chordal.core.record import Record as Record
+    from chordal.plugins import Setup as Setup
+    from chordal.settings import Settings as Settings
+
+_MODULES = {
+    "client": "Client",
+    "core.agent": "Agent",
+    "core.call": "Call Later Question Result",
+    "core.capability": "Capability Definition Effect",
+    "core.decorator": "capability",
+    "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
+    "TaskCancelled TaskFailed Unavailable",
+    "core.hold": "Decision Hold",
+    "core.hook": "Hook",
+    "core.journal": "Event",
+    "core.record": "Record",
+    "plugins": "Setup",
+    "settings": "Settings",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'chordal' has no attribute {name!r}")
+    return getattr(import_module(f"chordal.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

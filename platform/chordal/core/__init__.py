@@ -1,0 +1,1 @@
+"""Records, rules and protocols. Nothing here does I/O."""

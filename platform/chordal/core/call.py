@@ -1,0 +1,91 @@
+"""One use of a capability, and the ways in which it can end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from threading import Event as Flag
+from typing import Any, Self
+
+from pydantic_core import to_json
+
+from chordal.core.journal import Event
+from chordal.core.record import Record
+
+Arguments = dict[str, Any]
+MAX_RESULT_CHARS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a capability may know of the call that it serves. The model can't change any of it."""
+
+    id: str = ""
+    """The same for every attempt, so it can serve as an idempotency key."""
+    task_id: str = ""
+    capability: str = ""
+    tenant: str | None = None
+    context: dict[str, Any] = field(default_factory=dict)
+    approved_by: str | None = None
+    state: Any = None
+    """What an earlier `Later` of this call left."""
+    stopped: Flag = field(default_factory=Flag)
+    """Set when the task is cancelled or the deadline passes. Long work should watch it."""
+    journal: Callable[[], list[Event]] = list
+    """The task's events so far."""
+    note: Callable[[str, dict[str, Any]], None] = lambda _type, _data: None
+    """Appends an event of the given type to the task's journal."""
+
+
+class CallSpec(Record):
+    """A call as the ledger keeps it."""
+
+    capability: str
+    arguments: Arguments
+    definition: str
+    """The hash of the definition that the arguments were checked against."""
+    approved: str | None = None
+    """The hash of the definition that a person approved this call for."""
+    approved_by: str | None = None
+    must_ask: str | None = None
+    """Why the task's own rules want this call held, whatever the project's policy says."""
+    state: Any = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """The text that the model gets."""
+
+    content: str
+    error: bool = False
+
+    @classmethod
+    def of(cls, value: Any, error: bool = False) -> Self:
+        text = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        if len(text) > MAX_RESULT_CHARS:
+            return cls(
+                f"The call ran, but its result has {len(text):,} characters and the limit is "
+                f"{MAX_RESULT_CHARS:,}. Ask for less. It began:\n{_storable(text[:2000])}",
+                error=True,
+            )
+        return cls(_storable(text), error)
+
+
+def _storable(text: str) -> str:
+    """Without lone surrogates, which JSON can't carry."""
+    return text.encode(errors="replace").decode()
+
+
+@dataclass(frozen=True)
+class Question:
+    """Returned by a capability to ask a person. The answer becomes the call's result."""
+
+    text: str
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Later:
+    """Returned by a capability whose work goes on elsewhere. It is called again after `seconds`
+    with `call.state` set, and holds no thread meanwhile. Such later attempts may be repeated."""
+
+    seconds: float
+    state: Any = True

@@ -1,0 +1,95 @@
+"""A capability: its published definition, and the code that a worker runs for it."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any, Literal
+
+import jsonschema_rs
+from pydantic import Field
+
+from chordal.core.call import Arguments, Call
+from chordal.core.record import Record
+
+Effect = Literal["read", "write", "external"]
+DEFAULT_POOL = "default"
+DEFAULT_TIMEOUT = 300.0
+
+
+class Definition(Record):
+    """What the catalog says of a capability."""
+
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    effect: Effect = "external"
+    idempotent: bool = False
+    timeout: float = Field(DEFAULT_TIMEOUT, gt=0)
+    pool: str = Field(DEFAULT_POOL, pattern=r"^[a-z0-9][a-z0-9-]*$")
+    reviews: bool = False
+    """Its own code has a say in approval, so a call goes to its worker before any hold."""
+    searchable: bool = True
+    revision: str = ""
+    """Changes with the code, so that an approval never passes to other code."""
+
+    @cached_property
+    def hash(self) -> str:
+        return self.digest()
+
+    @cached_property
+    def wire_name(self) -> str:
+        """The name in the form that providers accept; distinct for distinct names."""
+        safe = re.sub(r"[^A-Za-z0-9_-]", "_", self.name)
+        if safe == self.name and len(safe) <= 64:
+            return safe
+        return f"{safe[:55]}_{sha256(self.name.encode()).hexdigest()[:8]}"
+
+    @cached_property
+    def tool(self) -> dict[str, Any]:
+        """The entry for a chat completion's `tools`."""
+        function = {"name": self.wire_name, "description": self.description}
+        return {"type": "function", "function": function | {"parameters": self.parameters}}
+
+    @cached_property
+    def validator(self) -> jsonschema_rs.Validator:
+        return jsonschema_rs.validator_for(self.parameters, retriever=_refuse_to_fetch)
+
+    def problem_with(self, arguments: Any) -> str | None:
+        """Why these arguments don't fit, if they don't."""
+        if not isinstance(arguments, dict):
+            return "the arguments must be a JSON object"
+        if self.validator.is_valid(arguments):
+            return None
+        return "; ".join(
+            f"{'.'.join(map(str, error.instance_path))}: " * bool(error.instance_path)
+            + error.message[:300]
+            for error in list(self.validator.iter_errors(arguments))[:10]
+        )
+
+
+def _refuse_to_fetch(uri: str) -> Any:
+    raise ValueError(f"a schema may not refer to {uri}")
+
+
+@dataclass(frozen=True)
+class Capability:
+    """The one interface behind functions, MCP tools, skills, Celery tasks and agents."""
+
+    definition: Definition
+    run: Callable[[Call, Arguments], Any | Awaitable[Any]]
+    """Returns a value for the model, or a `Result`, a `Question` or `Later`."""
+    check: Callable[[Arguments], object] | None = None
+    """Raises `CallError` for arguments that fit the schema and are still wrong."""
+    ask: Callable[[Call, Arguments], bool | str | None] | None = None
+    """True or a reason: hold the call. False: run it unasked. None: go by its effect."""
+    preview: Callable[[Call, Arguments], str] | None = None
+    """What the approver sees besides the arguments, such as a diff."""
+    covers: Callable[[str, Arguments], bool] | None = None
+    """Whether the text in a policy rule such as `run_command(git status)` covers a call."""
+
+    def __post_init__(self) -> None:
+        if self.check or self.ask or self.preview or self.covers:
+            reviewed = Definition(**self.definition.model_dump() | {"reviews": True})
+            object.__setattr__(self, "definition", reviewed)

@@ -1,0 +1,47 @@
+"""The definitions of capabilities and agents at one moment, and the search over them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from chordal.core.agent import DEFAULT_AGENT, Agent
+from chordal.core.capability import Definition
+from chordal.core.errors import InvalidInput, unknown
+
+
+@dataclass(frozen=True)
+class Catalog:
+    version: str = ""
+    """Differs whenever the content does."""
+    capabilities: Mapping[str, Definition] = field(default_factory=dict)
+    agents: Mapping[str, Agent] = field(default_factory=dict)
+    published: bool = False
+    """Whether a capability worker has ever started. Until then no name can be called unknown."""
+
+    def capability(self, name: str) -> Definition:
+        if name not in self.capabilities:
+            raise InvalidInput(unknown("capability", name, self.capabilities))
+        return self.capabilities[name]
+
+    def agent(self, name: str | None) -> Agent:
+        name = name or DEFAULT_AGENT
+        if name in self.agents:
+            return self.agents[name]
+        if name == DEFAULT_AGENT:
+            return Agent()
+        raise InvalidInput(unknown("agent", name, self.agents))
+
+
+@dataclass(frozen=True)
+class Match:
+    name: str
+    score: float
+    why: Mapping[str, float] = field(default_factory=dict)
+    """What each signal, such as `dense` or `bm25`, gave it."""
+
+
+class Search(Protocol):
+    def search(
+        self, catalog: Catalog, query: str, limit: int, allowed: Callable[[str], bool]
+    ) -> list[Match]:
+        """The best `limit` searchable capabilities whose names are allowed, best first."""

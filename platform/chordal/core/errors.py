@@ -1,0 +1,52 @@
+"""Errors whose message is meant for a person, or a model, and needs no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ChordalError(Exception):
+    """The base of every error that Chordal raises on purpose."""
+
+
+class InvalidInput(ChordalError):
+    """A request, setting or file is wrong."""
+
+
+class NotFound(ChordalError):
+    """No task or hold has that id."""
+
+
+class Conflict(ChordalError):
+    """A decision contradicts an earlier one."""
+
+
+class Unavailable(ChordalError):
+    """A service can't be reached. Trying again later may work."""
+
+    retry_after: float | None = None
+    """Seconds that the service asked us to wait."""
+
+
+class TaskFailed(ChordalError):
+    """The task ended without an answer."""
+
+
+class TaskCancelled(ChordalError):
+    """The task was cancelled."""
+
+
+class CallError(ChordalError):
+    """Raised by a capability to give the model this message, and nothing else, as an error."""
+
+
+class ContextOverflow(TaskFailed):
+    """The model refused a request as too long."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that a name is unknown, and what may have been meant."""
+    names = sorted(known)
+    if close := get_close_matches(name[:100], names, n=3):
+        return f"Unknown {kind} {name!r}. Did you mean {' or '.join(map(repr, close))}?"
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return f"Unknown {kind} {name!r}. Known: {listed or 'none'}."

@@ -1,0 +1,32 @@
+"""What the engine needs of the archive."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from chordal.core.hold import Decision, Hold
+from chordal.core.progress import Progress
+from chordal.core.task import Summary, TaskFilter
+
+Bond = Literal["conversation", "idempotency_key"]
+"""A field of the request that ties a tenant's tasks together."""
+
+
+class History(Protocol):
+    """Each method raises `Unavailable` while the database can't be reached."""
+
+    def identity(self) -> str:
+        """A random id that this archive got when it was made."""
+
+    def store(self, tasks: Sequence[Progress]) -> None:
+        """Commit finished tasks. Storing one again, even at the same moment, changes nothing."""
+
+    def task(self, task_id: str) -> Progress | None: ...
+
+    def tasks(self, filter: TaskFilter) -> list[Summary]: ...
+
+    def earlier(
+        self, tenant: str | None, bond: Bond, value: str, before: float, limit: int
+    ) -> list[Progress]:
+        """The last `limit` tasks with this value that were created before a time, oldest first."""
+
+    def hold(self, hold_id: str) -> tuple[Hold, Decision] | None: ...

@@ -1,0 +1,69 @@
+"""A task or call that waits for a person, and what the person decided."""
+
+from datetime import UTC, datetime, timedelta
+from secrets import token_hex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import StringConstraints
+
+from chordal.core.call import Arguments
+from chordal.core.record import Record
+from chordal.core.task import Scope
+
+Kind = Literal["approval", "question", "interrupted"]
+Verdict = Literal["approved", "denied", "answered", "closed"]
+"""`closed`: nobody decided, because the task ended or the call's result came after all."""
+
+EXPIRY = "expiry"
+"""Who denies a hold that nobody decided in time."""
+
+
+class Hold(Record):
+    id: str
+    kind: Kind
+    task_id: str
+    step: str
+    tenant: str | None = None
+    capability: str | None = None
+    """None when the whole task is held."""
+    arguments: Arguments = {}
+    reason: str
+    """Why it is held; of a question, the question."""
+    choices: tuple[str, ...] = ()
+    preview: str | None = None
+    definition: str | None = None
+    """The hash of the capability's definition, which an approval is bound to."""
+    created_at: datetime
+    expires_at: datetime
+
+    @classmethod
+    def open(cls, scope: Scope, step: str, seconds: float, **fields: Any) -> Self:
+        now = datetime.now(UTC)
+        return cls(
+            id=token_hex(6),
+            task_id=scope.id,
+            step=step,
+            tenant=scope.tenant,
+            created_at=now,
+            expires_at=now + timedelta(seconds=seconds),
+            **fields,
+        )
+
+
+class Decision(Record):
+    hold_id: str
+    verdict: Verdict
+    by: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=255)]
+    at: datetime
+    arguments: Arguments | None = None
+    """The edited arguments. The hold keeps the model's own."""
+    value: Any = None
+    note: str | None = None
+
+    def repeats(self, other: "Decision") -> bool:
+        mine = (self.verdict, self.arguments, self.value)
+        return mine == (other.verdict, other.arguments, other.value)
+
+    def __str__(self) -> str:
+        who = "because it expired" if self.by == EXPIRY else f"by {self.by}"
+        return f"{self.verdict} {who}" + (f": {self.note}" if self.note else "")

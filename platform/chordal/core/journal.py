@@ -1,0 +1,57 @@
+"""The journal: a task's events, in order. All that is known of a task follows from them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+FORMAT = 1
+"""The version of the ledger's keys and of the events below."""
+
+SUBMITTED = "submitted"  # task: a Task. Always first.
+OFFERED = "offered"  # capabilities: {name: definition hash}, added to those already offered.
+CONTEXT = "context"  # key, text: shown to the model until replaced; no text takes it away.
+REPLIED = "replied"  # message, model, usage, seconds.
+SAID = "said"  # text: a further user message, such as feedback on a reply.
+CALLED = "called"  # capability, arguments.
+RETURNED = "returned"  # content, and error, seconds where they apply.
+HELD = "held"  # hold: a Hold.
+DECIDED = "decided"  # decision: a Decision.
+RETRIED = "retried"  # cause (lost, deadline, unavailable, overflow), reason.
+FINISHED = "finished"  # outcome: an Outcome. Always last.
+TEXT = "text"  # text: a streamed piece of a reply. Sent to listeners, never stored.
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    type: str
+    step: str = ""
+    """`"3"` for the third turn, `"3.0"` for its first call, or empty for the whole task."""
+    data: dict[str, Any] = field(default_factory=dict)
+    at: float = 0.0
+    """Seconds since the epoch on Redis's clock. The ledger sets it."""
+
+    def dump(self) -> bytes:
+        """Without the time, which the ledger puts in front."""
+        return to_json({"type": self.type, "step": self.step, "data": self.data})
+
+    def plain(self) -> dict[str, Any]:
+        return {"at": self.at, "type": self.type, "step": self.step, "data": self.data}
+
+
+def load_events(stored: Iterable[bytes]) -> list[Event]:
+    return [Event(**event) for event in from_json(b"[%b]" % b",".join(stored))]
+
+
+def call_step(turn: int, position: int) -> str:
+    return f"{turn}.{position}"
+
+
+def is_call(step: str) -> bool:
+    return "." in step
+
+
+def step_id(task_id: str, step: str) -> str:
+    """A step's id across all tasks. It is also the Celery id of its message."""
+    return f"{task_id}@{step}"

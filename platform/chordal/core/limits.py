@@ -1,0 +1,50 @@
+"""What a task may spend, and what it has spent."""
+
+from typing import Self
+
+from pydantic import Field
+
+from chordal.core.record import Record
+
+
+class Usage(Record):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    cost: float | None = None
+    """In US dollars. None when the model has no known price."""
+
+    def __add__(self, other: "Usage") -> "Usage":
+        priced = self.cost is not None or other.cost is not None
+        return Usage(
+            prompt_tokens=self.prompt_tokens + other.prompt_tokens,
+            completion_tokens=self.completion_tokens + other.completion_tokens,
+            total_tokens=self.total_tokens + other.total_tokens,
+            cost=(self.cost or 0) + (other.cost or 0) if priced else None,
+        )
+
+
+class Limits(Record):
+    turns: int | None = Field(None, gt=0)
+    tokens: int | None = Field(None, gt=0)
+    cost: float | None = Field(None, gt=0, allow_inf_nan=False)
+    seconds: float | None = Field(None, gt=0, le=10 * 365 * 24 * 3600)
+    """From admission to the end, time spent in holds included."""
+
+    def over(self, defaults: "Limits") -> Self:
+        """These limits, with `defaults` where they name none."""
+        missing = {name: value for name, value in defaults if getattr(self, name) is None}
+        return self.replace(**missing)
+
+    def reached(self, turns: int, usage: Usage) -> str | None:
+        """The limit that forbids another turn, if one does."""
+        if self.turns and turns >= self.turns:
+            return f"limit of {self.turns} turns"
+        if self.tokens and usage.total_tokens >= self.tokens:
+            return f"limit of {self.tokens} tokens (it used {usage.total_tokens})"
+        if self.cost and (usage.cost or 0) >= self.cost:
+            return f"cost limit of ${self.cost:g} (it spent ${usage.cost:g})"
+        return None
+
+
+DEFAULT_LIMITS = Limits(turns=50, tokens=5_000_000, seconds=30 * 24 * 3600)

@@ -1,0 +1,68 @@
+"""Which calls run unasked, which are held and which never run."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from chordal.core.capability import Definition
+from chordal.core.record import Record
+
+_RULE = r"^([^()]+)(?:\((.+)\))?$"
+Rule = Annotated[str, StringConstraints(strip_whitespace=True, pattern=_RULE)]
+"""A name glob, with an optional text that the capability matches: `run_command(git status)`."""
+
+_UNASKED = {"cautious": ("read",), "proactive": ("read", "write")}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    action: Literal["allow", "ask", "deny"]
+    reason: str = ""
+
+
+class Policy(Record):
+    autonomy: Literal["cautious", "proactive"] = "cautious"
+    allow: tuple[Rule, ...] = ()
+    ask: tuple[Rule, ...] = ()
+    deny: tuple[Rule, ...] = ()
+    hold_seconds: float = Field(7 * 24 * 3600, gt=0, le=10 * 365 * 24 * 3600)
+    """How long a hold waits for a person before it is denied."""
+
+    def rule(
+        self,
+        definition: Definition,
+        opinion: bool | str | None = None,
+        covers: Callable[[str], bool] = lambda _: False,
+    ) -> Ruling:
+        """Deny beats ask, and ask beats allow. `opinion` is what the capability's `ask` said."""
+        name = definition.name
+        if rule := _matching(self.deny, name, covers):
+            return Ruling("deny", f"the policy denies {rule}")
+        if rule := _matching(self.ask, name, covers):
+            return Ruling("ask", f"the policy asks for {rule}")
+        if opinion:
+            reason = opinion if isinstance(opinion, str) else f"{name} asks for these arguments"
+            return Ruling("ask", reason)
+        if (
+            opinion is False
+            or definition.effect in _UNASKED[self.autonomy]
+            or _matching(self.allow, name, covers)
+        ):
+            return Ruling("allow")
+        return Ruling("ask", f"its effect is {definition.effect} and autonomy is {self.autonomy}")
+
+    def denies(self, name: str) -> bool:
+        """Whether no call of this capability can ever run."""
+        return _matching(self.deny, name, lambda _: False) is not None
+
+
+def _matching(rules: tuple[str, ...], name: str, covers: Callable[[str], bool]) -> str | None:
+    for rule in rules:
+        match = re.match(_RULE, rule)
+        if match and fnmatchcase(name, match[1].strip()) and (not match[2] or covers(match[2])):
+            return rule
+    return None

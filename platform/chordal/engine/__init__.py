@@ -1,0 +1,1 @@
+"""What a turn, a call and a hold do. Knows no Celery."""

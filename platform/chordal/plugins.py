@@ -1,0 +1,98 @@
+"""What a capability worker runs: the user's modules and every installed plug-in."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from threading import Lock
+from types import ModuleType
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from chordal.core.agent import Agent
+from chordal.core.capability import Capability
+from chordal.core.decorator import capability_of
+from chordal.core.errors import ChordalError, InvalidInput
+from chordal.core.hook import Hook
+from chordal.project import PLUGINS, Project
+from chordal.settings import Settings
+
+
+class Setup:
+    """Given to each plug-in's `load` function, which adds to it."""
+
+    def __init__(self, settings: Settings, project: Project) -> None:
+        self.settings = settings
+        self.project = project
+        self.capabilities: dict[str, Capability] = {}
+        self.agents: list[Agent] = []
+        self.hooks: list[Hook] = []
+        """These see every call."""
+        self.protected: list[Path] = [project.file]
+        """Files and folders that change the rules or run outside the sandbox."""
+        self.cleanup = ExitStack()
+        """Closed when the worker stops."""
+        self.on_change: Callable[[], None] = lambda: None
+        self._sources: dict[str, list[Capability]] = {}
+        self._portal: BlockingPortal | None = None
+        self._lock = Lock()
+
+    def provide(self, source: str, values: Iterable[object]) -> None:
+        """Set, or at any later time replace, the capabilities that come from one source."""
+        found = [found for value in values if (found := capability_of(value))]
+        with self._lock:
+            sources = self._sources | {source: found}
+            self.capabilities = _by_name(sources)
+            self._sources = sources
+            self.on_change()
+
+    @property
+    def portal(self) -> BlockingPortal:
+        """The worker's one event loop, for use from any thread."""
+        with self._lock:
+            self._portal = self._portal or self.cleanup.enter_context(start_blocking_portal())
+            return self._portal
+
+    def load(self) -> None:
+        for position, name in enumerate(self.project.config.capabilities):
+            module = import_user_module(self.project, name, "capabilities", position)
+            self.provide(f"module {name}", vars(module).values())
+            self.agents += [value for value in vars(module).values() if isinstance(value, Agent)]
+            # A module can import its neighbours, so its whole package is as good as code.
+            top = sys.modules[name.partition(".")[0]]
+            self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])
+        for plugin in sorted(entry_points(group=PLUGINS), key=lambda plugin: plugin.name):
+            plugin.load()(self)
+
+
+def import_user_module(project: Project, name: str, *keys: str | int) -> ModuleType:
+    """Import a module that is installed or lies beside the project file, which names it."""
+    if str(project.folder) not in sys.path:
+        # Last, so that a file written to the workspace can't stand in for a library.
+        sys.path.append(str(project.folder))
+    try:
+        return import_module(name)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename.startswith(str(project.folder))]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        cause = error if isinstance(error, ChordalError) else f"{type(error).__name__}: {error}"
+        raise InvalidInput(f"{project.where(*keys)}: can't import {name}: {cause}{place}") from None
+
+
+def _by_name(sources: dict[str, list[Capability]]) -> dict[str, Capability]:
+    capabilities: dict[str, Capability] = {}
+    origins: dict[str, str] = {}
+    for source, found in sources.items():
+        for capability in found:
+            name = capability.definition.name
+            if capabilities.setdefault(name, capability) is not capability:
+                raise InvalidInput(
+                    f"Two capabilities are named {name!r}: one from {origins[name]} and one "
+                    f"from {source}. Rename one."
+                )
+            origins.setdefault(name, source)
+    return capabilities

@@ -1,0 +1,73 @@
+"""The project file, `chordal.yaml`."""
+
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from chordal.core.agent import Agent
+from chordal.core.errors import InvalidInput, unknown
+from chordal.core.model import ModelSettings
+from chordal.core.policy import Policy
+from chordal.core.record import Record
+from chordal.documents import Document
+from chordal.settings import Settings
+
+T = TypeVar("T")
+PLUGINS = "chordal.plugins"
+
+
+class Config(Record):
+    """The platform's own sections. Each plug-in may add one under its name."""
+
+    capabilities: tuple[str, ...] = ()
+    agents: dict[str, Agent] = {}
+    models: dict[str, ModelSettings] = {}
+    policy: Policy = Policy()
+
+
+@dataclass(frozen=True)
+class Project:
+    file: Path
+    config: Config
+    _document: Document
+
+    @classmethod
+    def load(cls, settings: Settings) -> Self:
+        file = settings.project_file
+        document = Document.read(file) if settings.config or file.exists() else Document(str(file))
+        if not isinstance(document.data, dict | None):
+            raise InvalidInput(f"{file}, line 1: expected sections such as `capabilities:`")
+        sections = _without_blanks(document.data or {})
+        own = {name: sections.pop(name) for name in Config.model_fields if name in sections}
+        if sections:
+            plugins = entry_points(group=PLUGINS).names
+            for name in sections.keys() - plugins:
+                problem = unknown("section", str(name), {*Config.model_fields, *plugins})
+                raise InvalidInput(f"{document.where((name,))}: {problem}")
+        return cls(file, document.validate(Config, own), document)
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
+
+    @property
+    def agents(self) -> list[Agent]:
+        return [agent.replace(name=name) for name, agent in self.config.agents.items()]
+
+    def section(self, name: str, type: type[T]) -> T | None:
+        """A plug-in's section, checked against its type, or None if the file has none."""
+        data = _without_blanks(self._document.data or {}).get(name)
+        return None if data is None else self._document.validate(type, data, (name,))
+
+    def where(self, *keys: str | int) -> str:
+        """The file and line of an entry, for an error message."""
+        return self._document.where(keys)
+
+
+def _without_blanks(sections: dict[Any, Any]) -> dict[Any, Any]:
+    """A key with nothing after it, as when its entries are commented out, counts as absent."""
+    kept = {key: value for key, value in sections.items() if value is not None}
+    if isinstance(kept.get("policy"), dict):
+        kept["policy"] = _without_blanks(kept["policy"])
+    return kept

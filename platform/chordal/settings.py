@@ -1,0 +1,92 @@
+"""Settings from the environment, over `.env.sandbox`, over `.env`."""
+
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+
+from platformdirs import user_state_path
+from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from chordal.core.errors import InvalidInput
+from chordal.core.record import Location, explain
+
+ENV_FILES = (".env", ".env.sandbox")
+PROJECT_FILE = "chordal.yaml"
+
+
+def _project_home(values: dict[str, Any]) -> Path:
+    config = values.get("config")
+    folder = config.parent if config else Path.cwd().resolve()
+    name = f"{folder.name}-{sha256(os.fsencode(folder)).hexdigest()[:8]}"
+    return user_state_path("chordal") / name
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="CHORDAL_",
+        env_file=ENV_FILES,
+        env_file_encoding="utf-8-sig",
+        env_ignore_empty=True,
+        extra="ignore",
+        frozen=True,
+    )
+
+    redis_url: str | None = Field(None, repr=False, description="Embedded when unset.")
+    database_url: str | None = Field(None, repr=False, description="SQLite in the home if unset.")
+    qdrant_url: str | None = Field(None, repr=False, description="Embedded when unset.")
+    qdrant_api_key: SecretStr | None = Field(None, description="For a Qdrant server.")
+    model: str | None = Field(None, description="For tasks and agents that name none.")
+    openai_base_url: str | None = Field(
+        None,
+        validation_alias=AliasChoices("openai_base_url"),
+        description="Any OpenAI-compatible server.",
+    )
+    openai_api_key: SecretStr | None = Field(
+        None, validation_alias=AliasChoices("openai_api_key"), description="That server's key."
+    )
+    config: Path | None = Field(None, description="The project file, if not ./chordal.yaml.")
+    home: Path = Field(default_factory=_project_home, description="Embedded state.")
+    workspace: Path = Field(default_factory=Path.cwd, description="What built-ins may touch.")
+
+    @field_validator("config", "home", "workspace")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().resolve()
+
+    @field_validator("redis_url")
+    @classmethod
+    def _redis_scheme(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("redis://", "rediss://")):
+            raise ValueError("must start with redis:// or rediss://")
+        return url
+
+    @classmethod
+    def load(cls, **overrides: Any) -> Self:
+        try:
+            return cls(**overrides)
+        except ValidationError as error:
+            raise InvalidInput(explain(error, _variable)) from None
+        except UnicodeDecodeError:
+            raise InvalidInput(f"{' or '.join(ENV_FILES)} is not UTF-8. Save it so.") from None
+
+    @property
+    def project_file(self) -> Path:
+        return self.config or Path(PROJECT_FILE).resolve()
+
+    def private_home(self) -> Path:
+        """The home folder, made if need be, and closed to other users."""
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.home.stat().st_uid == os.getuid():
+            self.home.chmod(0o700)
+        return self.home
+
+    @property
+    def archive_url(self) -> str:
+        return self.database_url or f"sqlite:///{self.private_home() / 'archive.db'}"
+
+
+def _variable(location: Location) -> str:
+    name = str(location[0]).upper() if location else ""
+    return name if name.startswith("OPENAI_") else f"CHORDAL_{name}"

@@ -1,0 +1,1 @@
+"""Where Chordal is wired to Celery."""
