@@ -44,7 +44,7 @@ class Document:
         try:
             loader = _Loader(content)
             node = loader.get_single_node()
-            return cls(source, node and loader.construct_document(node), node)  # type: ignore[no-untyped-call]
+            return cls(source, node and loader.construct_document(node), node)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise InvalidInput(f"{source}, line {line}: {error.problem}") from None
