@@ -1,0 +1,72 @@
+"""Texts as unit vectors, from whichever model is configured."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from chordal.core.errors import TaskFailed
+from chordal.core.retrieval import EmbeddingSettings, Vectors
+from chordal.index.store import Dense
+from chordal.settings import Settings
+
+HOUR = 3600
+MONTH = 30 * 24 * HOUR
+RECENT_QUERIES = 256
+
+
+class Model(Protocol):
+    name: str
+    """Differs whenever the vectors may."""
+
+    def embed(self, texts: list[str]) -> Dense: ...
+
+    def close(self) -> None: ...
+
+
+def load_model(embeddings: EmbeddingSettings, settings: Settings) -> Model:
+    if embeddings.base_url:
+        from chordal.index.remote_model import RemoteModel
+
+        return RemoteModel(embeddings, settings)
+    from chordal.index.local_model import LocalModel
+
+    return LocalModel(embeddings)
+
+
+class Embedder:
+    def __init__(self, model: Model, vectors: Vectors | None) -> None:
+        self._model = model
+        self._vectors = vectors
+        self.size: int = model.embed(["size"]).shape[1]
+        self.name = f"{model.name} {self.size}"
+        # Queries stay out of the ledger, but several searches for one task share the work.
+        self.queries = lru_cache(RECENT_QUERIES)(self._embed)
+
+    def documents(self, texts: Sequence[str], keep_seconds: int = MONTH) -> Dense:
+        """Embeds each text once for the cluster, as long as the ledger keeps its vector."""
+        if self._vectors is None:
+            return self._embed(texts)
+        rows = self._vectors.fetch(self.name, texts, self._packed, keep_seconds)
+        return np.frombuffer(b"".join(rows), "<f4").reshape(len(texts), self.size)
+
+    def _packed(self, texts: list[str]) -> list[bytes]:
+        return [row.astype("<f4").tobytes() for row in self._embed(texts)]
+
+    def _embed(self, texts: Sequence[str]) -> Dense:
+        vectors = self._model.embed(list(texts))
+        if vectors.shape[1] != self.size:
+            raise TaskFailed(
+                f"The embedding model {self._model.name} went from {self.size} dimensions to"
+                f" {vectors.shape[1]}. Restart the workers to rebuild the index."
+            )
+        return unit(vectors)
+
+    def close(self) -> None:
+        self._model.close()
+
+
+def unit(vectors: Dense) -> Dense:
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)

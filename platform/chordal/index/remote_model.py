@@ -1,0 +1,70 @@
+"""Embeddings from an OpenAI-compatible server."""
+
+import os
+
+import numpy as np
+import openai
+from dotenv import dotenv_values
+
+from chordal.core.errors import InvalidInput, TaskFailed, Unavailable
+from chordal.core.retrieval import EmbeddingSettings
+from chordal.index.store import Dense
+from chordal.settings import ENV_FILES, Settings
+
+BATCH = 32
+"""The most that some servers take in one request."""
+TIMEOUT_SECONDS = 30
+PASSING_STATUSES = {408, 409, 429}
+
+
+class RemoteModel:
+    def __init__(self, embeddings: EmbeddingSettings, settings: Settings) -> None:
+        self._model = embeddings.model
+        self._client = openai.OpenAI(
+            base_url=embeddings.base_url,
+            api_key=_key(embeddings, settings) or "none",
+            timeout=TIMEOUT_SECONDS,
+            max_retries=0,
+        )
+        url = self._client.base_url
+        self.name = f"{self._model} at {url.scheme}://{url.netloc.decode()}{url.path}"
+
+    def embed(self, texts: list[str]) -> Dense:
+        starts = range(0, len(texts), BATCH)
+        return np.concatenate([self._request(texts[start : start + BATCH]) for start in starts])
+
+    def _request(self, texts: list[str]) -> Dense:
+        source = f"The embedding model {self.name}"
+        try:
+            reply = self._client.embeddings.create(
+                model=self._model, input=texts, encoding_format="float"
+            )
+            ordered = sorted(reply.data, key=lambda item: item.index or 0)
+            vectors = np.array([item.embedding for item in ordered], np.float32)
+        except openai.APIConnectionError as error:
+            raise Unavailable(f"{source} can't be reached: {error.__cause__ or error}") from None
+        except openai.APIStatusError as error:
+            passing = error.status_code in PASSING_STATUSES or error.status_code >= 500
+            kind = Unavailable if passing else TaskFailed
+            raise kind(f"{source} answered {error.status_code}: {error.message[:300]}") from None
+        except (AttributeError, TypeError, ValueError):
+            raise TaskFailed(f"{source} sent a reply that holds no embeddings.") from None
+        if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
+            raise TaskFailed(f"{source} did not send one vector for each text.")
+        return vectors
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _key(embeddings: EmbeddingSettings, settings: Settings) -> str | None:
+    if name := embeddings.api_key_env:
+        files = (dotenv_values(file, encoding="utf-8-sig") for file in reversed(ENV_FILES))
+        if key := os.environ.get(name) or next(filter(None, (f.get(name) for f in files)), None):
+            return key
+        raise InvalidInput(f"retrieval.embeddings.api_key_env names {name}, which is not set.")
+    # OPENAI_API_KEY goes only to the server that it is for.
+    own = settings.openai_base_url or "https://api.openai.com/v1"
+    if settings.openai_api_key and own.rstrip("/") == (embeddings.base_url or "").rstrip("/"):
+        return settings.openai_api_key.get_secret_value()
+    return None
