@@ -10,6 +10,7 @@ from chordal.core.errors import InvalidInput, unknown
 from chordal.core.model import ModelSettings
 from chordal.core.policy import Policy
 from chordal.core.record import Record
+from chordal.core.retrieval import RetrievalSettings
 from chordal.documents import Document
 from chordal.settings import Settings
 
@@ -24,6 +25,7 @@ class Config(Record):
     agents: dict[str, Agent] = {}
     models: dict[str, ModelSettings] = {}
     policy: Policy = Policy()
+    retrieval: RetrievalSettings = RetrievalSettings()
 
 
 @dataclass(frozen=True)
