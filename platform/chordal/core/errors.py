@@ -27,6 +27,10 @@ class Unavailable(ChordalError):
     """Seconds that the service asked us to wait."""
 
 
+class Unreachable(Unavailable):
+    """Nothing answers at that address, which is more often a wrong setting than an outage."""
+
+
 class TaskFailed(ChordalError):
     """The task ended without an answer."""
 

@@ -12,12 +12,19 @@ from chordal.core.record import Record
 Message = dict[str, Any]
 """A chat completion message."""
 
+LOCAL_NOTICE = (
+    "The local model is for trying things out: it is small and often wrong. Its first use downloads"
+    " it. For real work, set OPENAI_API_KEY or OPENAI_BASE_URL and name a model."
+)
+
 
 class Price(Record):
     """US dollars for a million tokens."""
 
     input: float = Field(ge=0)
     output: float = Field(ge=0)
+    cached_input: float | None = Field(None, ge=0)
+    """For prompt tokens that the provider had cached. By default, the same as `input`."""
 
 
 class ModelSettings(Record):

@@ -1,0 +1,96 @@
+"""Which of a provider's failures waiting may mend, and which it can't."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from math import isfinite
+from typing import Any
+
+from chordal.core.errors import ChordalError, ContextOverflow, TaskFailed, Unavailable
+from chordal.llm import wire
+
+_OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_hard_limit|billing_not_active")
+_TOO_LONG = re.compile(
+    r"context[ _](length|window|size|limit)|(prompt|input) (is )?too long|maximum prompt length"
+    r"|max(imum)?[ _]model[ _]len|input token count.{0,40}exceeds|reduce the length of the messages"
+    r"|exceeded model token limit|input tokens exceed",
+    re.IGNORECASE,
+)
+_WRONG_REQUEST = re.compile(r"invalid_request|authentication_error|permission_error|content_filter")
+_HINTS = {
+    401: "Check the key",
+    403: "Check that the key may use this model",
+    404: "Check the model's name and the base URL, which usually ends in /v1",
+}
+
+
+class Failure(Exception):
+    """An attempt failed. The gateway says of which model and where, and raises it as `kind`."""
+
+    def __init__(
+        self, kind: type[ChordalError], cause: str, retry_after: float | None = None
+    ) -> None:
+        super().__init__(cause)
+        self.kind = kind
+        self.retry_after = retry_after
+
+
+def from_status(status: int, body: bytes, headers: Mapping[str, str]) -> Failure:
+    try:
+        error = wire.loads(body)
+    except ValueError:
+        error = body.decode(errors="replace")
+    hint = f" ({_HINTS[status]})" if status in _HINTS else ""
+    cause = f"HTTP {status}{hint}: {_said(error)}".removesuffix(": ")
+    return Failure(_kind(status, error), cause, retry_after(headers))
+
+
+def from_body(error: Any) -> Failure:
+    """An error that came after `200 OK`, in the body or in the stream."""
+    code = str(error.get("code") or error.get("status")) if isinstance(error, dict) else ""
+    if re.fullmatch(r"[45]\d\d", code):
+        status = int(code)
+    else:
+        status = 400 if _WRONG_REQUEST.search(str(error)) else 500
+    return Failure(_kind(status, error), f"the reply is an error: {_said(error)}")
+
+
+def not_a_completion(body: bytes) -> Failure:
+    shown = repr(body[:200].decode(errors="replace"))
+    return Failure(TaskFailed, f"the reply is no chat completion. Check the base URL. Got {shown}")
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if isfinite(seconds := float(headers[name]) / per_second):
+                return max(seconds, 0)
+    with suppress(KeyError, ValueError, OverflowError):
+        date = parsedate_to_datetime(headers["retry-after"])
+        return max((date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
+    return None
+
+
+def _kind(status: int, error: Any) -> type[ChordalError]:
+    text = str(error)[:10_000]
+    if _OUT_OF_CREDIT.search(text):
+        return TaskFailed
+    # Some servers report a long prompt as their own fault, with a 500.
+    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(text)):
+        return ContextOverflow
+    return Unavailable if status in (408, 409, 429) or status >= 500 else TaskFailed
+
+
+def _said(error: Any) -> str:
+    """The sentence in an error body, wherever this provider puts it."""
+    while True:
+        if isinstance(error, list) and len(error) == 1:
+            error = error[0]
+        elif isinstance(error, dict) and (
+            inner := error.get("message") or error.get("error") or error.get("detail")
+        ):
+            error = inner
+        else:
+            return str(error)

@@ -1,0 +1,1 @@
+"""A small model on this machine, served over the same HTTP path as any other."""
