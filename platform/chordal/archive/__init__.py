@@ -1,0 +1,1 @@
+"""The archive: finished tasks and their decisions, in SQLite or PostgreSQL."""

@@ -1,0 +1,112 @@
+"""Connections to the archive's database, and what differs between SQLite and PostgreSQL."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+
+from chordal.core.errors import InvalidInput, Unavailable
+
+WAIT_SECONDS = 30
+"""How long to wait for another writer."""
+
+_POSTGRESQL = ("postgresql", "postgres", "postgresql+psycopg")
+_CONNECTION_DEFAULTS = {
+    "application_name": "chordal",
+    "client_encoding": "utf8",
+    "connect_timeout": "5",
+    # A server that vanishes without closing its connections is noticed in half a minute.
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+}
+# A writer that freezes must not stop the others, and a commit must outlive a crash.
+_BEFORE_WRITING = f"""
+    SELECT set_config('lock_timeout', '{WAIT_SECONDS}s', true),
+           set_config('idle_in_transaction_session_timeout', '{WAIT_SECONDS}s', true),
+           CASE current_setting('synchronous_commit')
+               WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+"""
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.url = _parse(url)
+        self.is_sqlite = self.url.drivername == "sqlite"
+        self._engine = _sqlite(self.url) if self.is_sqlite else _postgresql(self.url)
+
+    def __str__(self) -> str:
+        """Where it is, without credentials."""
+        if self.is_sqlite:
+            return str(self.url.database)
+        place = URL.create("postgresql", None, None, self.url.host, self.url.port)
+        return str(place.set(database=self.url.database))
+
+    @contextmanager
+    def connect(self) -> Iterator[Connection]:
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except exc.TimeoutError:
+            raise Unavailable(f"The archive at {self} is busy: no connection came free.") from None
+        except exc.DBAPIError as error:
+            cause = str(error.orig).partition("\n")[0]
+            raise Unavailable(f"Can't use the archive at {self}: {cause}") from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        """For writing. It is on disk when the block ends."""
+        with self.connect() as connection, connection.begin():
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _BEFORE_WRITING)
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def _parse(text: str) -> URL:
+    path = text.removeprefix("sqlite:///")
+    if path not in (text, "", ":memory:"):
+        # Taken as it is, since a folder's name may hold a ? or a %.
+        return URL.create("sqlite", database=path)
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    # An @ past the credentials means that part of the password would be shown as the host.
+    if not url or url.drivername not in _POSTGRESQL or "@" in f"{url.host}{url.database}":
+        raise InvalidInput(
+            "CHORDAL_DATABASE_URL: expected postgresql://USER:PASSWORD@HOST:PORT/DATABASE "
+            "(with %40 for an @ in the password) or sqlite:///PATH"
+        )
+    return url.set(drivername="postgresql+psycopg", query=_CONNECTION_DEFAULTS | dict(url.query))
+
+
+def _sqlite(url: URL) -> Engine:
+    engine = create_engine(url, connect_args={"timeout": WAIT_SECONDS}, json_serializer=str)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        # The ledger forgets a task once it is stored, so each commit has to reach the disk.
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    return engine
+
+
+def _postgresql(url: URL) -> Engine:
+    try:
+        return create_engine(
+            url,
+            pool_pre_ping=True,
+            json_serializer=str,
+            # Whatever the server's default: a writer must see what the one before it committed.
+            isolation_level="READ COMMITTED",
+        )
+    except ImportError:
+        raise InvalidInput(
+            "CHORDAL_DATABASE_URL names PostgreSQL, which needs an extra: "
+            "pip install 'chordal[postgres]'"
+        ) from None

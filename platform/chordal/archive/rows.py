@@ -1,0 +1,103 @@
+"""From a finished task to its rows. The journal is exact; the rest are views of it for SQL."""
+
+import re
+from datetime import UTC
+from typing import Any
+
+from pydantic_core import to_json
+from sqlalchemy import RowMapping, Table
+
+from chordal.archive import tables
+from chordal.archive.packing import pack
+from chordal.core import journal
+from chordal.core.hold import Decision, Hold
+from chordal.core.limits import Usage
+from chordal.core.progress import Progress
+from chordal.core.task import Summary
+
+Row = dict[str, Any]
+
+_UNDECIDED = dict.fromkeys(
+    ("verdict", "decided_by", "decided_at", "edited_arguments", "answer", "note")
+)
+
+
+def rows_of(task: Progress) -> dict[Table, list[Row]]:
+    """Without the task's sequence, which it gets as it is stored."""
+    return {
+        tables.tasks: [_task(task)],
+        tables.journals: [{"events": pack(task.events)}],
+        tables.holds: [_hold(hold, task.decisions.get(hold.id)) for hold in task.holds.values()],
+        tables.call_counts: _call_counts(task),
+    }
+
+
+def summary_of(row: RowMapping) -> Summary:
+    fields = dict(row)
+    return Summary.load(fields | {"usage": Usage.load(fields)})
+
+
+def storable(text: str) -> str:
+    """Without NUL, which PostgreSQL refuses, and lone surrogates, which both databases do."""
+    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+def _storable_row(row: Row) -> Row:
+    return {name: storable(cell) if isinstance(cell, str) else cell for name, cell in row.items()}
+
+
+def _task(task: Progress) -> Row:
+    row = vars(task.summary) | vars(task.usage)
+    del row["usage"]
+    row["prompt_lower"] = row["prompt"].lower()
+    row["idempotency_key"] = task.task.request.idempotency_key
+    return _storable_row(row)
+
+
+def _hold(hold: Hold, decision: Decision | None) -> Row:
+    row: Row = {
+        "id": hold.id,
+        "kind": hold.kind,
+        "step": hold.step,
+        "capability": hold.capability,
+        "arguments": _json(hold.arguments),
+        "reason": hold.reason,
+        "created_at": hold.created_at.astimezone(UTC),
+    }
+    return _storable_row(row | (_decision(decision) if decision else _UNDECIDED))
+
+
+def _decision(decision: Decision) -> Row:
+    return {
+        "verdict": decision.verdict,
+        "decided_by": decision.by,
+        "decided_at": decision.at.astimezone(UTC),
+        "edited_arguments": _json(decision.arguments),
+        "answer": _json(decision.value),
+        "note": decision.note,
+    }
+
+
+def _json(value: Any) -> str | None:
+    """JSON that PostgreSQL takes: no NUL, NaN or infinity."""
+    if value is None:
+        return None
+    text = to_json(value, inf_nan_mode="strings").decode()
+    # An escaped backslash is matched too, so that a `u0000` after it is left alone.
+    return re.sub(r"(\\\\)|\\u0000", lambda match: match[1] or "\ufffd", text)
+
+
+def _call_counts(task: Progress) -> list[Row]:
+    counts: dict[str, Row] = {}
+    by_step: dict[str, Row] = {}
+    for event in task.events:
+        if event.type == journal.CALLED and event.step not in by_step:
+            # A model can make up a name of any length, and an index can't hold that.
+            name = storable(event.data["capability"][:255])
+            blank = {"capability": name, "calls": 0, "errors": 0, "seconds": 0.0}
+            by_step[event.step] = counts.setdefault(name, blank)
+            counts[name]["calls"] += 1
+        elif event.type == journal.RETURNED and (count := by_step.get(event.step)):
+            count["errors"] += bool(event.data.get("error"))
+            count["seconds"] += event.data.get("seconds") or 0
+    return list(counts.values())

@@ -1,0 +1,114 @@
+"""The archive's tables. A change here needs a migration; a test compares the two."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+
+metadata = MetaData(
+    naming_convention={"pk": "%(table_name)s_pkey", "fk": "%(table_name)s_%(column_0_name)s_fkey"}
+)
+
+_SEQUENCE = BigInteger().with_variant(Integer, "sqlite")  # There, INTEGER makes it the row id.
+_JSON = JSON(none_as_null=True).with_variant(JSONB(none_as_null=True), "postgresql")
+
+
+def _task() -> Column[int]:
+    owner = ForeignKey("tasks.sequence", ondelete="CASCADE")
+    return Column("task", _SEQUENCE, owner, primary_key=True, autoincrement=False)
+
+
+def _where_set(column: str) -> dict[str, Any]:
+    return dict.fromkeys(("sqlite_where", "postgresql_where"), text(f"{column} IS NOT NULL"))
+
+
+archive = Table(
+    "archive",  # One row.
+    metadata,
+    Column("identity", Text, primary_key=True),
+    Column("sequence", BigInteger, nullable=False),  # The last one given to a task.
+)
+
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("sequence", _SEQUENCE, primary_key=True, autoincrement=False),  # In commit order.
+    Column("id", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("agent", Text, nullable=False),
+    Column("tenant", Text),
+    Column("conversation", Text),
+    Column("idempotency_key", Text),
+    Column("created", Double, nullable=False),
+    Column("finished", Double),
+    Column("turns", Integer, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
+    Column("total_tokens", BigInteger, nullable=False),
+    Column("cost", Double),
+    Column("prompt", Text, nullable=False),
+    # SQL's own lower() depends on the database and its locale.
+    Column("prompt_lower", Text, nullable=False),
+    Column("error", Text),
+    Index("tasks_by_id", "id", unique=True),
+    Index("tasks_by_created", "created"),
+    Index("tasks_by_state", "state", "created"),
+    Index("tasks_by_agent", "agent", "created"),
+    Index("tasks_by_tenant", "tenant", "created", **_where_set("tenant")),
+    Index(
+        "tasks_by_conversation", "conversation", "tenant", "created", **_where_set("conversation")
+    ),
+    Index("tasks_by_key", "idempotency_key", "tenant", "created", **_where_set("idempotency_key")),
+)
+
+journals = Table(
+    "journals",  # Apart from the tasks, so that a search of those reads little.
+    metadata,
+    _task(),
+    Column("events", LargeBinary, nullable=False),
+)
+
+holds = Table(
+    "holds",
+    metadata,
+    _task(),
+    Column("id", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("step", Text, nullable=False),
+    Column("capability", Text),
+    Column("arguments", _JSON, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("verdict", Text),
+    Column("decided_by", Text),
+    Column("decided_at", DateTime(timezone=True)),
+    Column("edited_arguments", _JSON),
+    Column("answer", _JSON),
+    Column("note", Text),
+    Index("holds_by_id", "id"),
+)
+
+call_counts = Table(
+    "call_counts",
+    metadata,
+    _task(),
+    Column("capability", Text, primary_key=True),
+    Column("calls", Integer, nullable=False),
+    Column("errors", Integer, nullable=False),
+    Column("seconds", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
