@@ -1,0 +1,222 @@
+"""The folder that built-in capabilities may touch, and what in it is hidden or protected."""
+
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from secrets import token_hex
+from typing import BinaryIO
+
+from chordal import Call, CallError, Setup
+from chordal_capabilities.imports import could_be_imported
+
+_MAX_PATH = 4096
+_HIDDEN_NAME = re.compile(
+    r"\.env.*|\.ssh|\.gnupg|\.aws|\.netrc|\.pgpass|\.pypirc|\.git-credentials"
+    r"|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|.*\.(pem|key|p8|p12|pfx|ppk|jks|keystore)",
+    re.IGNORECASE | re.DOTALL,
+)
+# With what follows the header, so that code which merely mentions one stays readable.
+_PRIVATE_KEY = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])*"
+    rb"([A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
+)
+_PROTECTED_NAMES = {
+    ".git": "is Git's own data, which can make Git run commands",
+    "chordal.yaml": "is a project file, which sets the rules",
+    "__pycache__": "is compiled code that Python would run",
+}
+
+
+class Workspace:
+    """Its methods raise `CallError`, worded for the model. Each `Path` that they take or give is
+    absolute; `resolve` and `writable` make one from what a model sent."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.root = setup.settings.workspace
+        self._setup = setup
+
+    def name(self, path: Path) -> str:
+        """As the model should see it."""
+        return str(path.relative_to(self.root))
+
+    def resolve(self, path: str) -> Path:
+        """Where a path leads, if that is in the workspace and not hidden. It need not exist."""
+        if "\0" in path or len(path) > _MAX_PATH:
+            raise CallError(f"A path has at most {_MAX_PATH} characters, and no NUL.")
+        target = _real(self.root / path)
+        if path.partition("/")[0] == "~" or not target.is_relative_to(self.root):
+            raise CallError(f"{path} is outside the workspace. Give a path inside it.")
+        if self.hides(self.root / path):
+            raise CallError(f"{path} is hidden, because it may hold secrets.")
+        return target
+
+    def writable(self, path: str) -> Path:
+        """Like `resolve`, and refuses a path where no approval could put a file."""
+        target = self.resolve(path)
+        with explained(path):
+            with suppress(FileNotFoundError):
+                mode = target.stat().st_mode
+                _require_file(path, mode)
+                if not mode & 0o222:
+                    raise CallError(f"{path} is read-only.")
+            if path.endswith("/"):
+                raise CallError(f"{path} names a folder. Add the file's name.")
+        return target
+
+    def hides(self, path: Path) -> bool:
+        return not any(self.visible([path]))
+
+    def visible(self, paths: Iterable[Path]) -> Iterator[Path]:
+        """Those that are not hidden, by their own name or by where they lead."""
+        places = self._secret_places()
+        files = {identity for place in places if (identity := _identity(place))}
+        for path in paths:
+            target = _real(path)
+            if not (
+                any(map(_HIDDEN_NAME.fullmatch, self._parts(path) + self._parts(target)))
+                or any(_within(target, place) for place in places)
+                or _identity(target) in files  # A hard link.
+                or (target.is_relative_to(self.root) and _holds_private_key(target))
+            ):
+                yield path
+
+    def protection(self, path: str) -> str | None:
+        """Why writing there needs approval, if it does."""
+        forms = list(dict.fromkeys([self.resolve(path), Path(os.path.normpath(self.root / path))]))
+        places = self.protected_places()
+        for form in forms:
+            for part in self._parts(form):
+                if reason := _PROTECTED_NAMES.get(part.casefold()):
+                    return f"{path} {reason}"
+            if any(_within(form, place) for place in places):
+                return f"{path} changes the rules, or runs outside the sandbox"
+            if could_be_imported(form, self._setup.project.folder):
+                return f"{path} could be imported by a worker, outside the sandbox"
+        return None
+
+    def protected_places(self) -> list[Path]:
+        """Files and folders, which need not exist, besides those protected for their name."""
+        places = [*self._setup.protected, self.root / ".git"]
+        # A skill or a Git hook is often a link to a file that is kept elsewhere.
+        for folder in [*self._setup.protected, self.root / ".git" / "hooks"]:
+            places += filter(os.path.islink, [*folder.glob("*"), *folder.glob("*/*")])
+        if not self.root.is_relative_to(_real(Path(sys.prefix))):
+            places.append(Path(sys.prefix))
+        return [_real(place) for place in places]
+
+    def open(self, path: str) -> BinaryIO:
+        """An ordinary file, for reading."""
+        target = self.resolve(path)
+        with explained(path):
+            _require_file(path, target.stat().st_mode)
+            with self._folder(target.parent) as folder:
+                return os.fdopen(os.open(target.name, _READ, dir_fd=folder), "rb")
+
+    def write(self, call: Call, path: str, content: bytes) -> None:
+        """Replace a file whole or not at all, making its folders as needed."""
+        target = self.writable(path)
+        # Asked again, since a link may have changed since the call was let through.
+        if not call.approved_by and (reason := self.protection(path) or self._moved(path, target)):
+            raise CallError(f"Nothing was written: {reason}, and nobody approved this call.")
+        with explained(path), self._folder(target.parent, make=True) as folder:
+            _replace(folder, target.name, content)
+
+    def _moved(self, path: str, target: Path) -> str | None:
+        return None if self.resolve(path) == target else f"{path} now leads elsewhere"
+
+    @contextmanager
+    def _folder(self, path: Path, make: bool = False) -> Iterator[int]:
+        """Opens a resolved folder by no link, so that one put there since can't lead out."""
+        folder = os.open(self.root, os.O_DIRECTORY)
+        try:
+            for part in path.relative_to(self.root).parts:
+                if make:
+                    with suppress(FileExistsError):
+                        os.mkdir(part, dir_fd=folder)
+                parent, folder = folder, os.open(part, _READ | os.O_DIRECTORY, dir_fd=folder)
+                os.close(parent)
+            yield folder
+        finally:
+            os.close(folder)
+
+    def _parts(self, path: Path) -> tuple[str, ...]:
+        return path.parts[len(self.root.parts) :] if path.is_relative_to(self.root) else ()
+
+    def _secret_places(self) -> list[Path]:
+        settings = self._setup.settings
+        folders = {self.root, self._setup.project.folder, Path.cwd()}
+        places = [settings.home, *(file for folder in folders for file in folder.glob(".env*"))]
+        if (url := settings.database_url or "").startswith("sqlite:///"):
+            places += [Path(url.removeprefix("sqlite:///") + end) for end in ("", "-wal", "-shm")]
+        # A workspace that was put inside the home is meant to be seen.
+        return [place for place in map(_real, places) if place not in self.root.parents]
+
+
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
+
+
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Words the system's errors for the model, by the path that it gave."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise CallError(f"{path} does not exist.") from None
+    except OSError as error:
+        raise CallError(f"{path}: {error.strerror}.") from None
+
+
+def _real(path: Path) -> Path:
+    # Given a loop of links, realpath returns the rest unresolved, and `loop/../link` with it.
+    return Path(os.path.realpath(os.path.realpath(path)))
+
+
+def _within(path: Path, place: Path) -> bool:
+    """In any letter case, since the disk may not tell them apart."""
+    return f"{path}/".casefold().startswith(f"{place}/".casefold())
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
+
+
+def _holds_private_key(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with os.fdopen(os.open(path, _READ), "rb") as file:
+                return bool(_PRIVATE_KEY.search(file.read(8192)))
+    return False
+
+
+def _require_file(path: str, mode: int) -> None:
+    if stat.S_ISDIR(mode):
+        raise CallError(f"{path or '.'} is a folder, not a file.")
+    if not stat.S_ISREG(mode):
+        raise CallError(f"{path} is a pipe, socket or device, not a file.")
+
+
+def _replace(folder: int, name: str, content: bytes) -> None:
+    draft = f".chordal-{token_hex(8)}.tmp"
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            with suppress(FileNotFoundError):
+                old = os.stat(name, dir_fd=folder)
+                with suppress(OSError):  # Only root can give a file away.
+                    os.fchown(descriptor, old.st_uid, old.st_gid)
+                os.fchmod(descriptor, old.st_mode & 0o777)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.fsync(folder)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft, dir_fd=folder)
