@@ -75,11 +75,11 @@ def _parse(text: str) -> URL:
         url = make_url(text)
     except (exc.ArgumentError, ValueError):
         url = None
-    # An @ past the credentials means that part of the password would be shown as the host.
-    if not url or url.drivername not in _POSTGRESQL or "@" in f"{url.host}{url.database}":
+    # With a bare @ in the password, the rest of it would be taken for the host, and shown.
+    if not url or url.drivername not in _POSTGRESQL or text.count("@") > 1:
         raise InvalidInput(
             "CHORDAL_DATABASE_URL: expected postgresql://USER:PASSWORD@HOST:PORT/DATABASE "
-            "(with %40 for an @ in the password) or sqlite:///PATH"
+            "(with %40 for an @ in the user or password) or sqlite:///PATH"
         )
     return url.set(drivername="postgresql+psycopg", query=_CONNECTION_DEFAULTS | dict(url.query))
 
