@@ -4,6 +4,7 @@ import ast
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 _CODE = (".py", ".pyc", ".so")
@@ -25,7 +26,8 @@ def could_be_imported(file: Path, project: Path) -> bool:
         if names[0] in {name.casefold() for name in _names_in_use(folder)}:
             return True
         # Libraries try to import optional modules, so any new name may be picked up.
-        if folder in searched and not any(_sources(folder, file.relative_to(folder).parts[0])):
+        top = file.relative_to(folder).parts[0].removesuffix(".py")
+        if folder in searched and not any(_sources(folder, top)):
             return True
     return file.suffix in _CODE and any(file == own.resolve() for own in _own_modules())
 
@@ -52,10 +54,11 @@ def _own_modules() -> Iterator[Path]:
 
 
 def _sources(folder: Path, name: str) -> Iterator[Path]:
-    module = folder / f"{name.removesuffix('.py')}.py"
-    if module.is_file():
-        yield module
-    yield from filter(Path.is_file, (folder / name).rglob("*.py"))
+    """The files that are imported by or under a top-level name."""
+    for file in chain([folder / f"{name}.py"], (folder / name).rglob("*.py")):
+        parts = file.relative_to(folder).with_suffix("").parts
+        if all(map(str.isidentifier, parts)) and file.is_file():
+            yield file
 
 
 def _imports(file: Path) -> Iterator[str]:

@@ -14,6 +14,7 @@ from chordal import Call, CallError, Setup
 from chordal_capabilities.imports import could_be_imported
 
 _MAX_PATH = 4096
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
 _HIDDEN_NAME = re.compile(
     r"\.env.*|\.ssh|\.gnupg|\.aws|\.netrc|\.pgpass|\.pypirc|\.git-credentials"
     r"|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|.*\.(pem|key|p8|p12|pfx|ppk|jks|keystore)",
@@ -48,6 +49,8 @@ class Workspace:
         if "\0" in path or len(path) > _MAX_PATH:
             raise CallError(f"A path has at most {_MAX_PATH} characters, and no NUL.")
         target = _real(self.root / path)
+        if _real(target) != target:  # What follows a loop is left unresolved.
+            raise CallError(f"{path} leads through a loop of links.")
         if path.partition("/")[0] == "~" or not target.is_relative_to(self.root):
             raise CallError(f"{path} is outside the workspace. Give a path inside it.")
         if self.hides(self.root / path):
@@ -86,9 +89,11 @@ class Workspace:
 
     def protection(self, path: str) -> str | None:
         """Why writing there needs approval, if it does."""
-        forms = list(dict.fromkeys([self.resolve(path), Path(os.path.normpath(self.root / path))]))
+        return self._protection(path, self.resolve(path))
+
+    def _protection(self, path: str, target: Path) -> str | None:
         places = self.protected_places()
-        for form in forms:
+        for form in dict.fromkeys([target, Path(os.path.normpath(self.root / path))]):
             for part in self._parts(form):
                 if reason := _PROTECTED_NAMES.get(part.casefold()):
                     return f"{path} {reason}"
@@ -120,13 +125,10 @@ class Workspace:
         """Replace a file whole or not at all, making its folders as needed."""
         target = self.writable(path)
         # Asked again, since a link may have changed since the call was let through.
-        if not call.approved_by and (reason := self.protection(path) or self._moved(path, target)):
+        if not call.approved_by and (reason := self._protection(path, target)):
             raise CallError(f"Nothing was written: {reason}, and nobody approved this call.")
         with explained(path), self._folder(target.parent, make=True) as folder:
             _replace(folder, target.name, content)
-
-    def _moved(self, path: str, target: Path) -> str | None:
-        return None if self.resolve(path) == target else f"{path} now leads elsewhere"
 
     @contextmanager
     def _folder(self, path: Path, make: bool = False) -> Iterator[int]:
@@ -156,9 +158,6 @@ class Workspace:
         return [place for place in map(_real, places) if place not in self.root.parents]
 
 
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
-
-
 @contextmanager
 def explained(path: str) -> Iterator[None]:
     """Words the system's errors for the model, by the path that it gave."""
@@ -171,8 +170,7 @@ def explained(path: str) -> Iterator[None]:
 
 
 def _real(path: Path) -> Path:
-    # Given a loop of links, realpath returns the rest unresolved, and `loop/../link` with it.
-    return Path(os.path.realpath(os.path.realpath(path)))
+    return Path(os.path.realpath(path))  # Unlike `Path.resolve`, it never raises.
 
 
 def _within(path: Path, place: Path) -> bool:

@@ -38,14 +38,14 @@ def read_lines(workspace: Workspace, path: str, start: int, end: int | None) -> 
 
 def _lines(file: TextIOWrapper, path: str) -> Iterator[str]:
     """Of a very long line, only enough to tell that it is too long."""
-    whole = True
+    last = "\n"
     try:
         while piece := file.readline(MAX_CHARS + 2):
             if "\0" in piece:
                 raise UnicodeError
-            if whole:
+            if last == "\n" or (last == "\r" and piece != "\n"):  # A cut can fall inside a CRLF.
                 yield piece
-            whole = piece.endswith(("\n", "\r"))
+            last = piece[-1]
     except UnicodeError:
         size = os.fstat(file.fileno()).st_size
         raise CallError(
