@@ -1,7 +1,7 @@
 """The settings of retrieval, and what the index needs of the ledger."""
 
-from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import Field
 
@@ -30,6 +30,19 @@ class RetrievalSettings(Record):
     """The share of meaning in a fused score. BM25 has the rest."""
     collection_prefix: str = Field("chordal", pattern=r"^[A-Za-z0-9_-]{1,64}$")
     """Tells apart deployments that share a Qdrant server."""
+
+
+class Solved(NamedTuple):
+    """A finished task, for the index to learn from."""
+
+    query: str
+    capabilities: Sequence[str]
+    """Those that helped: empty if the task failed."""
+    tenant: str | None = None
+    task_id: str | None = None
+    """Learning a task again replaces it. Without an id, its content identifies it."""
+    details: Mapping[str, Any] | None = None
+    """JSON values that come back with a similar task."""
 
 
 class Vectors(Protocol):

@@ -1,48 +1,185 @@
 """The search over the catalog's capabilities."""
 
-from collections.abc import Callable
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from threading import Lock
 
+import numpy as np
+
+from chordal.core.capability import Definition
 from chordal.core.catalog import Catalog, Match
-from chordal.core.retrieval import RetrievalSettings, Vectors
+from chordal.core.errors import Unavailable
+from chordal.core.retrieval import RetrievalSettings, Solved, Vectors
 from chordal.index.backend import Backend
-from chordal.index.collection import Entry, point_id
-from chordal.index.store import Layout, Where
-from chordal.index.text import describe
+from chordal.index.collection import BATCH, WANTED_AT, Entry, Ranking, point_id
+from chordal.index.embedder import HOUR
+from chordal.index.fusion import POOL, Scores, standardized
+from chordal.index.past import PastTasks
+from chordal.index.store import EVERYWHERE, Layout, Where
+from chordal.index.text import MAX_CHARACTERS, clip, schema_text, words
 from chordal.settings import Settings
 
-LAYOUT = Layout("capabilities", numbers=("wanted_at",))
+CAPABILITIES = Layout("capabilities", numbers=(WANTED_AT,))
+NEAR_DUPLICATE = 0.9
 
 
 def open_index(
     settings: Settings, retrieval: RetrievalSettings, vectors: Vectors | None = None
 ) -> "CapabilityIndex":
     """Load the embedding model. Without `vectors`, this process embeds everything itself."""
-    return CapabilityIndex(Backend(settings, retrieval, vectors))
+    backend = Backend(settings, retrieval, vectors)
+    try:
+        return CapabilityIndex(backend)
+    except BaseException:
+        backend.close()
+        raise
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    first: str
+    second: str
+    similarity: float
+
+
+@dataclass(frozen=True)
+class _Mirrored:
+    """The catalog that the collection holds."""
+
+    version: str
+    names: Mapping[int, str]
+    until: float
 
 
 class CapabilityIndex:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.past = PastTasks(backend)
+        self._collection = backend.collection(CAPABILITIES)
         self._lock = Lock()
-        self._version: str | None = None
-        self._names: dict[int, str] = {}
+        self._mirrored: _Mirrored | None = None
+        self._entries: dict[str, tuple[Definition, Entry]] = {}
 
     def search(
-        self, catalog: Catalog, query: str, limit: int, allowed: Callable[[str], bool]
+        self,
+        catalog: Catalog,
+        query: str,
+        limit: int,
+        allowed: Callable[[str], bool],
+        tenant: str | None = None,
     ) -> list[Match]:
-        collection = self.backend.collection(LAYOUT)
-        with self._lock:
-            if catalog.version != self._version:
-                self._version = None
-                searchable = [d for d in catalog.capabilities.values() if d.searchable]
-                texts = {d.name: describe(d) for d in searchable}
-                self._names = {point_id(f"{name}\n{text}"): name for name, text in texts.items()}
-                collection.mirror([Entry(id, texts[name]) for id, name in self._names.items()])
-                self._version = catalog.version
-            where = Where(ids=[id for id, name in self._names.items() if allowed(name)])
-            found = collection.search(query, limit, where)
-            return [Match(self._names[item.id], item.score, item.why) for item in found]
+        if limit < 1:
+            return []
+        try:
+            names, ranking, scores = self._candidates(catalog, query, limit, allowed)
+            advice = self.past.advice(query, tenant) if scores else {}
+        except Unavailable:
+            self._mirrored = None  # Qdrant may come back empty.
+            raise
+        order = sorted(scores, key=lambda id: (-scores[id], names[id]))[: max(POOL, limit)]
+        advice = {
+            name: signals
+            for name, signals in advice.items()
+            if name in catalog.capabilities and catalog.capabilities[name].searchable
+            if allowed(name)
+        }
+        if not advice:
+            return [Match(names[id], scores[id], ranking.why(id)) for id in order[:limit]]
+        fit = standardized(scores)
+        return _with_history({names[id]: fit.get(id, 0) for id in order}, advice, limit)
+
+    def learn(self, solved: Iterable[Solved]) -> None:
+        self.past.learn(solved)
+
+    def duplicates(self, catalog: Catalog, threshold: float = NEAR_DUPLICATE) -> list[Duplicate]:
+        """Pairs of capabilities whose texts have at least this cosine similarity, closest first."""
+        names = sorted(catalog.capabilities)
+        texts = [_entry(catalog.capabilities[name]).text for name in names]
+        vectors = self.backend.embedder.documents(texts) if texts else np.empty((0, 0))
+        pairs = []
+        for start in range(0, len(names), BATCH):
+            block = vectors[start : start + BATCH] @ vectors.T
+            for row, column in np.argwhere(block >= threshold):
+                if start + row < column:
+                    similarity = min(1.0, float(block[row, column]))
+                    pairs.append(Duplicate(names[start + row], names[column], similarity))
+        return sorted(pairs, key=lambda pair: -pair.similarity)
 
     def close(self) -> None:
         self.backend.close()
+
+    def _candidates(
+        self, catalog: Catalog, query: str, limit: int, allowed: Callable[[str], bool]
+    ) -> tuple[Mapping[int, str], Ranking, Scores]:
+        # Searches run side by side. One that overlapped a change of catalog is done again.
+        if mirrored := self._holding(catalog):
+            found = self._rank(mirrored.names, query, limit, allowed)
+            if self._mirrored is mirrored:
+                return mirrored.names, *found
+        with self._lock:
+            mirrored = self._holding(catalog) or self._mirror(catalog)
+            return mirrored.names, *self._rank(mirrored.names, query, limit, allowed)
+
+    def _holding(self, catalog: Catalog) -> _Mirrored | None:
+        held = self._mirrored
+        return (
+            held if held and held.version == catalog.version and time.time() < held.until else None
+        )
+
+    def _mirror(self, catalog: Catalog) -> _Mirrored:
+        self._mirrored, known = None, self._entries
+        self._entries = {
+            name: known[name] if name in known and known[name][0] == new else (new, _entry(new))
+            for name, new in catalog.capabilities.items()
+            if new.searchable
+        }
+        self._collection.mirror([entry for _, entry in self._entries.values()])
+        names = {entry.id: name for name, (_, entry) in self._entries.items()}
+        self._mirrored = mirrored = _Mirrored(catalog.version, names, time.time() + HOUR)
+        return mirrored
+
+    def _rank(
+        self, names: Mapping[int, str], query: str, limit: int, allowed: Callable[[str], bool]
+    ) -> tuple[Ranking, Scores]:
+        """Few names are barred as a rule, so it lists the allowed ones only when many are."""
+        pool = min(max(POOL, limit), len(names) + POOL)
+        ranking = self._collection.rank(query, EVERYWHERE, pool)
+        every = ranking.scores()
+        scores = {id: score for id, score in every.items() if id in names and allowed(names[id])}
+        if len(scores) < len(every) and len(scores) < max(limit, len(every) / 2):
+            where = Where(ids=[id for id, name in names.items() if allowed(name)])
+            ranking = self._collection.rank(query, where, pool)
+            scores = ranking.scores()
+        return ranking, scores
+
+
+def _entry(definition: Definition) -> Entry:
+    """Name and description also stand alone, or a long list of parameters would drown them."""
+    name = clip(words(re.sub(r"[.-]", " ", definition.name)))
+    purpose = f"{name}: {definition.description}"[:MAX_CHARACTERS]
+    text = clip(f"{purpose} {schema_text(definition.parameters)}"[:MAX_CHARACTERS])
+    id = point_id(repr((definition.name, purpose, text)))
+    return Entry(id, text, summaries=[name, purpose] if name else [purpose])
+
+
+def _with_history(
+    described: Mapping[str, float], advice: Mapping[str, Mapping[str, float]], limit: int
+) -> list[Match]:
+    """Rank by definition and history together. `described` comes best first.
+
+    A capability with no history never falls below the place that its definition gave it:
+    otherwise it would not be offered, and so would never gain a history.
+    """
+    matches = []
+    for name in described.keys() | advice.keys():
+        why = {"definition": described.get(name, 0), **advice.get(name, {})}
+        matches.append(Match(name, sum(why.values()), why))
+    waiting = {m.name: m for m in sorted(matches, key=lambda match: (-match.score, match.name))}
+    reserved = {place: name for place, name in enumerate(described) if name not in advice}
+    chosen: list[Match] = []
+    while waiting and len(chosen) < limit:
+        owner = reserved.get(len(chosen), "")
+        chosen.append(waiting.pop(owner if owner in waiting else next(iter(waiting))))
+    return chosen

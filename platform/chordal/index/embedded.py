@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any, cast
 
+import numpy as np
 import qdrant_edge as edge
 
 from chordal.core.errors import Unavailable
@@ -39,12 +40,13 @@ class EmbeddedStore:
         self, queries: Sequence[Dense | Sparse], limit: int, where: Where, payloads: bool
     ) -> list[list[Hit]]:
         filter, found = _filter(where), []
+        rarity = edge.SearchParams(idf=edge.IdfParams(_filter(Where(where.equal))))
         with self._reported():
             for query in queries:
-                using = BM25 if isinstance(query, Sparse) else DENSE
+                using, params = (BM25, rarity) if isinstance(query, Sparse) else (DENSE, None)
                 nearest = edge.Query.Nearest(_vector(query), using)
                 request = edge.QueryRequest(
-                    limit, query=nearest, filter=filter, with_payload=payloads
+                    limit, query=nearest, filter=filter, with_payload=payloads, params=params
                 )
                 points = self._shard.query(request)
                 found.append([Hit(cast(int, p.id), p.score, p.payload or {}) for p in points])
@@ -58,6 +60,12 @@ class EmbeddedStore:
                 found.update({cast(int, point.id): point.payload or {} for point in points})
                 if offset is None:
                     return found
+
+    def sample(self, where: Where, limit: int) -> list[tuple[Dense, Payload]]:
+        with self._reported():
+            request = edge.ScrollRequest(None, limit, _filter(where), True, [DENSE])
+            points: list[Any] = self._shard.scroll(request)[0]
+        return [(np.array(point.vector[DENSE], np.float32), point.payload) for point in points]
 
     def annotate(self, where: Where, payload: Payload) -> None:
         filter = _filter(where) or edge.Filter()

@@ -41,7 +41,7 @@ class Embedder:
         self._vectors = vectors
         self.size: int = model.embed(["size"]).shape[1]
         self.name = f"{model.name} {self.size}"
-        # Queries stay out of the ledger, but several searches for one task share the work.
+        # Queries stay out of the ledger. The several searches for one task share this cache.
         self.queries = lru_cache(RECENT_QUERIES)(self._embed)
 
     def documents(self, texts: Sequence[str], keep_seconds: int = MONTH) -> Dense:

@@ -1,30 +1,48 @@
 """Putting the scores of different signals on one scale."""
 
 from collections.abc import Mapping, Sequence
+from heapq import nlargest
 
 import numpy as np
 
 from chordal.core.retrieval import Fusion
-from chordal.index.store import Hit
 
+POOL = 100
+"""How many candidates each signal names."""
 RRF_OFFSET = 60
 
+Scores = dict[int, float]
+"""By point id. A point that is left out scores 0."""
 
-def scaled(hits: Sequence[Hit], fusion: Fusion) -> Mapping[int, float]:
-    """Each hit's score on a scale of about 0 to 1. `hits` are best first."""
-    if not hits:
+
+def scaled(ids: Sequence[int], scores: Sequence[float], pool: int, fusion: Fusion) -> Scores:
+    """Scores from 0 to about 1, for candidates that come best first.
+
+    They count from the pool's worst, so a point loses nothing by just missing the pool. Where
+    BM25 names fewer than `pool`, the others matched no word and are taken to score 0.
+    """
+    if not ids:
         return {}
-    scores = np.array([hit.score for hit in hits])
-    deviations = (scores - scores.mean()) / (scores.std() or 1)
+    values = np.zeros(max(pool, len(ids)))
+    values[: len(ids)] = scores
+    deviations = (values - values.mean()) / (values.std() or 1)
     match fusion:
         case "dbsf":
-            values = 0.5 + deviations / 6
+            values = deviations / 6
         case "rrf":
-            values = RRF_OFFSET / (RRF_OFFSET + np.arange(len(hits)))
+            values = RRF_OFFSET / (RRF_OFFSET + np.arange(len(values), dtype=float))
         case "minmax":
-            values = 1 - (scores.max() - scores) / (np.ptp(scores) or 1)
+            values = values / (np.ptp(values) or 1)
         case "sigmoid":
             values = 1 / (1 + np.exp(-deviations))
         case "tanh":
-            values = 0.5 + np.tanh(deviations / 4) / 2
-    return dict(zip((hit.id for hit in hits), values.tolist(), strict=True))
+            values = np.tanh(deviations / 4)
+    floor = 0 if fusion == "rrf" else values.min()
+    return dict(zip(ids, (values[: len(ids)] - floor).tolist(), strict=True))
+
+
+def standardized(scores: Mapping[int, float]) -> Scores:
+    """The best candidates' scores in standard deviations, whichever fusion made them."""
+    ids = nlargest(POOL, scores, key=scores.__getitem__)
+    values = scaled(ids, [scores[id] for id in ids], 0, "dbsf")
+    return {id: 6 * value for id, value in values.items()}

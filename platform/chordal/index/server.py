@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
+import numpy as np
 from qdrant_client import QdrantClient, models
 from qdrant_client.common.client_exceptions import ResourceExhaustedResponse
 from qdrant_client.http.exceptions import ResponseHandlingException, UnexpectedResponse
@@ -48,11 +49,13 @@ class ServerStore:
         self, queries: Sequence[Dense | Sparse], limit: int, where: Where, payloads: bool
     ) -> list[list[Hit]]:
         filter = _filter(where)
+        rarity = models.SearchParams(idf=models.IdfCorpusParams(corpus=_filter(Where(where.equal))))
         requests = [
             models.QueryRequest(
                 query=_vector(query),
                 using=BM25 if isinstance(query, Sparse) else DENSE,
                 filter=filter,
+                params=rarity if where.equal and isinstance(query, Sparse) else None,
                 limit=limit,
                 with_payload=payloads,
             )
@@ -70,6 +73,12 @@ class ServerStore:
                 found.update({cast(int, point.id): point.payload or {} for point in points})
                 if offset is None:
                     return found
+
+    def sample(self, where: Where, limit: int) -> list[tuple[Dense, Payload]]:
+        with self._reported():
+            page = self._client.scroll(self._name, _filter(where), limit, with_vectors=[DENSE])
+        points: list[Any] = page[0]
+        return [(np.array(point.vector[DENSE], np.float32), point.payload) for point in points]
 
     def annotate(self, where: Where, payload: Payload) -> None:
         with self._reported():

@@ -64,9 +64,15 @@ class Store(Protocol):
     def nearest(
         self, queries: Sequence[Dense | Sparse], limit: int, where: Where, payloads: bool
     ) -> list[list[Hit]]:
-        """The best points for each query, best first."""
+        """The best points for each query, best first.
+
+        A word's rarity is counted within `where.equal`, so no tenant sways another's scores.
+        """
 
     def payloads(self, where: Where) -> dict[int, Payload]: ...
+
+    def sample(self, where: Where, limit: int) -> list[tuple[Dense, Payload]]:
+        """The points with the lowest ids. Ids are hashes, so it is fair, and alike everywhere."""
 
     def annotate(self, where: Where, payload: Payload) -> None:
         """Set these fields, and leave the others."""
@@ -74,6 +80,6 @@ class Store(Protocol):
     def delete(self, where: Where) -> None: ...
 
     def optimize(self) -> None:
-        """Build the graph that keeps a large collection fast. It may take minutes."""
+        """Build the graph that keeps a large collection fast, if due. Searches go on meanwhile."""
 
     def close(self) -> None: ...
