@@ -39,18 +39,19 @@ class EmbeddedStore:
     def nearest(
         self, queries: Sequence[Dense | Sparse], limit: int, where: Where, payloads: bool
     ) -> list[list[Hit]]:
-        filter, found = _filter(where), []
+        filter, requests = _filter(where), []
         rarity = edge.SearchParams(idf=edge.IdfParams(_filter(Where(where.equal))))
-        with self._reported():
-            for query in queries:
-                using, params = (BM25, rarity) if isinstance(query, Sparse) else (DENSE, None)
-                nearest = edge.Query.Nearest(_vector(query), using)
-                request = edge.QueryRequest(
+        for query in queries:
+            using, params = (BM25, rarity) if isinstance(query, Sparse) else (DENSE, None)
+            nearest = edge.Query.Nearest(_vector(query), using)
+            requests.append(
+                edge.QueryRequest(
                     limit, query=nearest, filter=filter, with_payload=payloads, params=params
                 )
-                points = self._shard.query(request)
-                found.append([Hit(cast(int, p.id), p.score, p.payload or {}) for p in points])
-        return found
+            )
+        with self._reported():
+            replies: list[Any] = self._shard.query_batch(edge.QueryBatchRequest(requests))
+        return [[Hit(p.id, p.score, p.payload or {}) for p in points] for points in replies]
 
     def payloads(self, where: Where) -> dict[int, Payload]:
         filter, found, offset = _filter(where), {}, None
@@ -77,6 +78,7 @@ class EmbeddedStore:
     def optimize(self) -> None:
         with self._reported():
             self._shard.optimize()
+            self._shard.flush()  # Or the next start replays the whole log.
 
     def close(self) -> None:
         if not self._lock.closed:

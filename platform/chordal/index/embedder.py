@@ -32,7 +32,7 @@ def load_model(embeddings: EmbeddingSettings, settings: Settings) -> Model:
         return RemoteModel(embeddings, settings)
     from chordal.index.local_model import LocalModel
 
-    return LocalModel(embeddings)
+    return LocalModel(embeddings, settings.project_file.parent)
 
 
 class Embedder:

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import file_digest
 from pathlib import Path
+from threading import Semaphore
 
 import numpy as np
 from tokenizers import Tokenizer, Truncation
@@ -13,18 +14,21 @@ from chordal.core.retrieval import EmbeddingSettings
 from chordal.index.store import Dense
 
 MAX_TOKENS = 256
+CORES = min(8, os.cpu_count() or 1)
 BULK = 16
 """From this many texts on, they are spread over the cores."""
 
 
 class LocalModel:
-    def __init__(self, settings: EmbeddingSettings) -> None:
+    def __init__(self, settings: EmbeddingSettings, project: Path) -> None:
         # Its official builds report to their maker, unless this is set before the import.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime  # type: ignore[import-untyped]
 
-        weights, vocabulary = (_find(settings.model, f) for f in (settings.file, "tokenizer.json"))
-        self.name = f"{settings.model} {settings.file} {_fingerprint(weights)}"
+        weights, vocabulary = (
+_find(settings.model, file, project) for file in (settings.file, "tokenizer.json"))
+        self.name = f"{settings.model} {_fingerprint(weights)}"
+        self._cores = Semaphore(CORES)  # Hundreds of turns at once would each take memory.
         options = onnxruntime.SessionOptions()
         # Each text runs on its caller's thread, so there is no pool to spin on idle cores.
         options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -43,7 +47,7 @@ class LocalModel:
         # would depend on its neighbours.
         if len(texts) < BULK:
             return np.stack([self._one(text) for text in texts])
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(CORES) as pool:
             return np.stack(list(pool.map(self._one, texts)))
 
     def _one(self, text: str) -> Dense:
@@ -53,7 +57,8 @@ class LocalModel:
             "attention_mask": np.ones_like(ids),
             "token_type_ids": np.zeros_like(ids),
         }
-        tokens = self._session.run(None, {name: given[name] for name in self._inputs})[0]
+        with self._cores:
+            tokens = self._session.run(None, {name: given[name] for name in self._inputs})[0]
         return np.asarray(tokens[0].mean(axis=0), np.float32)
 
     def close(self) -> None:
@@ -69,8 +74,8 @@ def _fingerprint(weights: Path) -> str:
         return file_digest(file, "sha256").hexdigest()
 
 
-def _find(model: str, file: str) -> Path:
-    folder = Path(model).expanduser()
+def _find(model: str, file: str, project: Path) -> Path:
+    folder = project / Path(model).expanduser()
     if folder.is_dir():
         if not (folder / file).is_file():
             raise InvalidInput(f"retrieval.embeddings: the folder {folder} has no {file}.")

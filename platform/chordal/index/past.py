@@ -45,6 +45,7 @@ class PastTasks:
         self.tasks.store.optimize()
 
     def forget(self, task_ids: Iterable[str]) -> None:
+        """Pass at most a few thousand at a time."""
         where = Where(ids=[point_id(task_id) for task_id in task_ids])
         forgotten = self.tasks.store.payloads(where)
         # Profiles first, so that a repeat after a crash still finds what it has to undo.
