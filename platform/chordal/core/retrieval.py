@@ -17,7 +17,7 @@ class EmbeddingSettings(Record):
     """The weights within the repository or folder."""
     base_url: str | None = Field(None, pattern=r"^https?://")
     """An OpenAI-compatible server, in place of a local model."""
-    api_key_env: str | None = None
+    api_key_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The environment variable that holds that server's key."""
 
 

@@ -13,10 +13,11 @@ from chordal.core.catalog import Catalog, Match
 from chordal.core.errors import Unavailable
 from chordal.core.retrieval import RetrievalSettings, Solved, Vectors
 from chordal.index.backend import Backend
-from chordal.index.collection import BATCH, WANTED_AT, Entry, Ranking, point_id
+from chordal.index.collection import BATCH, WANTED_AT, Entry, point_id
 from chordal.index.embedder import HOUR
 from chordal.index.fusion import POOL, Scores, standardized
 from chordal.index.past import PastTasks
+from chordal.index.ranking import Ranking
 from chordal.index.store import EVERYWHERE, Layout, Where
 from chordal.index.text import MAX_CHARACTERS, clip, schema_text, words
 from chordal.settings import Settings

@@ -5,22 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from heapq import nsmallest
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from chordal.core.retrieval import RetrievalSettings
 from chordal.index.embedder import HOUR, MONTH, Embedder, unit
-from chordal.index.fusion import POOL, Scores, scaled
-from chordal.index.store import BM25, DENSE, EVERYWHERE, Hit, Payload, Point, Store, Where
+from chordal.index.fusion import POOL, scaled
+from chordal.index.ranking import Ranking, Reading
+from chordal.index.store import EVERYWHERE, Hit, Payload, Point, Store, Where
 from chordal.index.text import TERMS, clauses, clip
 
 BATCH = 256
+QUERY_CHARACTERS = 1000
+"""About what a small model reads, so that the end of a long query still counts."""
 CURSOR_ID = 0
 WANTED_AT = "wanted_at"
 UNWANTED_SECONDS = 24 * HOUR
-
-Key = TypeVar("Key")
 
 
 def point_id(key: str) -> int:
@@ -42,44 +43,6 @@ class Found(NamedTuple):
     why: Mapping[str, float]
     """The parts of the score."""
     payload: Payload
-
-
-class Reading(NamedTuple):
-    """The candidates for a whole query, or for one of its clauses."""
-
-    scores: Scores
-    dense: Scores
-    """The part of each score that is not BM25's."""
-
-
-@dataclass(frozen=True)
-class Ranking:
-    readings: Sequence[Reading] = ()
-    """For the whole query, then for each clause."""
-    payloads: Mapping[int, Payload] = field(default_factory=dict)
-
-    def scores(self) -> Scores:
-        return blend([reading.scores for reading in self.readings])
-
-    def why(self, id: int) -> dict[str, float]:
-        whole, *parts = self.readings
-        best = max(parts or [whole], key=lambda reading: reading.scores.get(id, 0))
-        total = (whole.scores.get(id, 0) + best.scores.get(id, 0)) / 2
-        dense = (whole.dense.get(id, 0) + best.dense.get(id, 0)) / 2
-        return {DENSE: dense, BM25: total - dense}
-
-
-def blend(readings: Sequence[dict[Key, float]]) -> dict[Key, float]:
-    """Half for fitting the whole query and half for its best clause, so each intent is served."""
-    if len(readings) < 2:
-        return readings[0] if readings else {}
-    whole, *parts = readings
-    best = dict.fromkeys(whole, 0.0)
-    for part in parts:
-        for id, score in part.items():
-            if score > best.get(id, -1):
-                best[id] = score
-    return {id: (score + whole.get(id, 0)) / 2 for id, score in best.items()}
 
 
 class Collection:
@@ -127,7 +90,7 @@ class Collection:
         return [Found(id, score, ranking.why(id), ranking.payloads[id]) for id, score in best]
 
     def rank(self, query: str, where: Where, pool: int = POOL, payloads: bool = False) -> Ranking:
-        if not (whole := clip(query)):
+        if not (whole := clip(query, QUERY_CHARACTERS)):
             return Ranking()
         texts = (whole, *clauses(whole))
         queries = [*self._embedder.queries(texts), *map(TERMS.of_query, texts)]
@@ -144,7 +107,7 @@ class Collection:
         )
         dense = {id: share * score for id, score in meaning.items()}
         both = {id: dense.get(id, 0) + (1 - share) * score for id, score in words.items()}
-        return Reading(dense | both, dense)
+        return Reading(dense | both, dense, max(by_meaning[0].score if by_meaning else 0, 1e-3))
 
     def cursor(self) -> str | None:
         """How far the collection has followed its source. A rebuilt one has none."""

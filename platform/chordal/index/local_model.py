@@ -26,7 +26,8 @@ class LocalModel:
         import onnxruntime  # type: ignore[import-untyped]
 
         weights, vocabulary = (
-_find(settings.model, file, project) for file in (settings.file, "tokenizer.json"))
+            _find(settings.model, file, project) for file in (settings.file, "tokenizer.json")
+        )
         self.name = f"{settings.model} {_fingerprint(weights)}"
         self._cores = Semaphore(CORES)  # Hundreds of turns at once would each take memory.
         options = onnxruntime.SessionOptions()

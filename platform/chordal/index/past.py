@@ -7,7 +7,7 @@ import numpy as np
 
 from chordal.core.retrieval import Solved
 from chordal.index.backend import Backend
-from chordal.index.collection import BATCH, Entry, Found, blend, point_id
+from chordal.index.collection import BATCH, Entry, Found, point_id
 from chordal.index.embedder import HOUR, unit
 from chordal.index.fusion import Scores, standardized
 from chordal.index.store import Layout, Payload, Point, Where
@@ -64,7 +64,7 @@ class PastTasks:
             return {}
         fit = standardized(profiles.scores())
         tasks = self.tasks.rank(query, where, payloads=True)
-        votes = blend([_vote(reading.scores, tasks.payloads) for reading in tasks.readings])
+        votes = tasks.blend([_vote(reading.scores, tasks.payloads) for reading in tasks.readings])
         return {
             payload["name"]: {
                 "profile": fit.get(id, 0),

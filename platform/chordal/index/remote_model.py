@@ -1,15 +1,12 @@
 """Embeddings from an OpenAI-compatible server."""
 
-import os
-
 import numpy as np
 import openai
-from dotenv import dotenv_values
 
 from chordal.core.errors import InvalidInput, TaskFailed, Unavailable
 from chordal.core.retrieval import EmbeddingSettings
 from chordal.index.store import Dense
-from chordal.settings import ENV_FILES, Settings
+from chordal.settings import Settings, variable
 
 BATCH = 32
 """The most that some servers take in one request."""
@@ -20,9 +17,12 @@ PASSING_STATUSES = {408, 409, 429}
 class RemoteModel:
     def __init__(self, embeddings: EmbeddingSettings, settings: Settings) -> None:
         self._model = embeddings.model
+        self._key = (_key(embeddings, settings) or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InvalidInput("The key for retrieval.embeddings holds characters that no key has.")
         self._client = openai.OpenAI(
             base_url=embeddings.base_url,
-            api_key=_key(embeddings, settings) or "none",
+            api_key=self._key or "none",
             timeout=TIMEOUT_SECONDS,
             max_retries=0,
         )
@@ -46,7 +46,8 @@ class RemoteModel:
         except openai.APIStatusError as error:
             passing = error.status_code in PASSING_STATUSES or error.status_code >= 500
             kind = Unavailable if passing else TaskFailed
-            raise kind(f"{source} answered {error.status_code}: {error.message[:300]}") from None
+            said = error.message.replace(self._key, "***") if self._key else error.message
+            raise kind(f"{source} answered {error.status_code}: {said[:300]}") from None
         except (AttributeError, TypeError, ValueError):
             raise TaskFailed(f"{source} sent a reply that holds no embeddings.") from None
         if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
@@ -59,8 +60,7 @@ class RemoteModel:
 
 def _key(embeddings: EmbeddingSettings, settings: Settings) -> str | None:
     if name := embeddings.api_key_env:
-        files = (dotenv_values(file, encoding="utf-8-sig") for file in reversed(ENV_FILES))
-        if key := os.environ.get(name) or next(filter(None, (f.get(name) for f in files)), None):
+        if key := variable(name):
             return key
         raise InvalidInput(f"retrieval.embeddings.api_key_env names {name}, which is not set.")
     # OPENAI_API_KEY goes only to the server that it is for.

@@ -1,0 +1,69 @@
+from contextlib import ExitStack
+
+import pytest
+
+from chordal.core.capability import Definition
+from chordal.core.catalog import Catalog
+from chordal.core.retrieval import RetrievalSettings
+from chordal.index import server
+from chordal.index.capabilities import open_index
+from chordal.settings import Settings
+
+TOOLS = {
+    "read_file": "Return the text of a file.",
+    "send_email": "Deliver a message to someone's inbox.",
+    "getWeatherForecast": "Temperature and rain for the coming days.",
+    "convert_currency": "Exchange an amount of money at today's rate.",
+    "book_flight": "Reserve a seat on a plane.",
+    "find_flights": "List the planes between two airports.",
+    "cancel_flight": "Give up a seat on a plane.",
+    "flight_status": "Whether a plane is delayed.",
+    "create_ticket": "Open an issue in the tracker.",
+    "zq7": "Internal.",
+}
+
+
+@pytest.fixture
+def catalog_of():
+    def build(**changes):
+        """The usual tools. A change is a description, a definition's fields, or None to remove."""
+        tools = {name: tool for name, tool in (TOOLS | changes).items() if tool is not None}
+        fields = {n: t if isinstance(t, dict) else {"description": t} for n, t in tools.items()}
+        return Catalog(repr(tools), {n: Definition(name=n, **f) for n, f in fields.items()})
+
+    return build
+
+
+@pytest.fixture
+def catalog(catalog_of):
+    return catalog_of()
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Opens an index as one more worker would."""
+    with ExitStack() as opened:
+
+        def start(vectors=None, qdrant_url=None, **retrieval):
+            settings = Settings(home=tmp_path / "home", qdrant_url=qdrant_url)
+            index = open_index(settings, RetrievalSettings(**retrieval), vectors)
+            opened.callback(index.close)
+            return index
+
+        yield start
+
+
+@pytest.fixture
+def qdrant_url(monkeypatch):
+    """Stands for a server: every worker gets the same qdrant-client, in its local mode."""
+    client = server.QdrantClient(":memory:")
+    monkeypatch.setattr(client, "create_payload_index", lambda *_: None)  # Local mode has none.
+    monkeypatch.setattr(server, "connect", lambda *_: client)
+    return "http://qdrant.invalid"
+
+
+@pytest.fixture(params=["embedded", "server"])
+def index(request, start):
+    return start(
+        qdrant_url=(request.param == "server" and request.getfixturevalue("qdrant_url")) or None
+    )
