@@ -5,6 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
+from dotenv import dotenv_values
 from platformdirs import user_state_path
 from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -85,6 +86,14 @@ class Settings(BaseSettings):
     @property
     def archive_url(self) -> str:
         return self.database_url or f"sqlite:///{self.private_home() / 'archive.db'}"
+
+
+def variable(name: str) -> str | None:
+    """A variable that the project file names, from the same places as the settings."""
+    value = os.environ.get(name)
+    for file in reversed(ENV_FILES):
+        value = value or dotenv_values(file, encoding="utf-8-sig").get(name)
+    return value
 
 
 def _variable(location: Location) -> str:
