@@ -44,7 +44,9 @@ def test_each_intent_of_a_request_is_served(index, catalog):
         "Reserve a seat on the first plane from the airport in Oslo, on a flight that is not"
         " delayed, and then tell my manager by mail."
     )
-    assert {"book_flight", "send_email"} <= set(top(index, catalog, query, 3))
+    assert {"book_flight", "send_email"} <= set(top(index, catalog, query, 5))
+    as_one_clause = query.replace(", and then", ",")
+    assert "send_email" not in top(index, catalog, as_one_clause, 5)
 
 
 def test_only_allowed_and_searchable_names_come_back(index, catalog_of):

@@ -1,5 +1,6 @@
 """One ranking from those for a whole query and for each of its clauses."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -47,7 +48,8 @@ class Ranking:
         closest = max(reading.closeness for reading in self.readings[1:])
         best = dict.fromkeys(whole, 0.0)
         for clause, reading in zip(clauses, self.readings[1:], strict=True):
-            weight = reading.closeness / closest
+            # The root, because a real intent in loose words is also less close.
+            weight = math.sqrt(reading.closeness / closest)
             for key, score in clause.items():
                 if weight * score > best.get(key, -1):
                     best[key] = weight * score
