@@ -68,6 +68,10 @@ class Result:
             )
         return cls(_storable(text), error)
 
+    def data(self) -> dict[str, Any]:
+        """For a `returned` event."""
+        return {"content": self.content, "error": True} if self.error else {"content": self.content}
+
 
 def _storable(text: str) -> str:
     """Without lone surrogates, which JSON can't carry."""

@@ -24,6 +24,8 @@ class Progress:
     holds: dict[str, Hold] = field(default_factory=dict)
     decisions: dict[str, Decision] = field(default_factory=dict)
     """By hold id."""
+    begun: bool = False
+    """Whether the task's opening is over, so that it has gone or may go to the model."""
     turns: int = 0
     usage: Usage = field(default_factory=Usage)
     outcome: Outcome | None = None
@@ -47,6 +49,7 @@ class Progress:
                 self.turns += 1
                 self.usage += Usage.load(data["usage"])
             case journal.OFFERED:
+                self.begun = True
                 self.offered |= data["capabilities"]
             case journal.CONTEXT if data.get("text"):
                 self.context[data["key"]] = data["text"]
@@ -63,6 +66,10 @@ class Progress:
 
     def find(self, type: str) -> list[Event]:
         return [event for event in self.events if event.type == type]
+
+    def retries(self, step: str, cause: str) -> int:
+        retried = self.find(journal.RETRIED)
+        return sum(event.step == step and event.data["cause"] == cause for event in retried)
 
     def ending(self, state: State, output: Any = None, error: str | None = None) -> Outcome:
         return Outcome(state=state, output=output, error=error, turns=self.turns, usage=self.usage)

@@ -1,0 +1,183 @@
+"""The one way in. Every interface is a thin layer over this."""
+
+import getpass
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from importlib.metadata import entry_points
+from typing import Any, Self
+
+from chordal import wire
+from chordal.core import journal
+from chordal.core.catalog import Catalog
+from chordal.core.history import History
+from chordal.core.hold import Decision, Hold, Verdict
+from chordal.core.journal import Event
+from chordal.core.model import ModelRequest
+from chordal.core.progress import Progress
+from chordal.core.task import Request, State, Summary, TaskFilter
+from chordal.engine import asking, holds, lifecycle
+from chordal.engine.stores import Stores
+from chordal.ledger import delivery, entries
+from chordal.ledger.link import Link
+from chordal.ledger.transitions import Ledger
+from chordal.settings import Settings
+
+OUTAGE_SECONDS = 30
+"""How long a client that has reached Redis once waits for it to come back."""
+
+
+class Client:
+    """Safe to share between threads. Without CHORDAL_REDIS_URL it joins the project's embedded
+    stack, or starts one, until it is closed.
+
+    `workers=False` is for looking only: it starts no worker pools. Other keyword arguments
+    override settings, as in `Client(redis_url=...)`.
+    """
+
+    def __init__(
+        self, settings: Settings | None = None, *, workers: bool = True, **overrides: Any
+    ) -> None:
+        self.settings = settings or Settings.load(**overrides)
+        with ExitStack() as cleanup:
+            url = self.settings.redis_url
+            if not url:
+                (stack,) = entry_points(group="chordal.stack")
+                url = cleanup.enter_context(stack.load()(self.settings, workers))
+            link = Link(url)
+            cleanup.callback(link.close)
+            link("PING")
+            link.patience = OUTAGE_SECONDS
+            self.stores = Stores(Ledger(link), self._open_archive)
+            self._cleanup = cleanup.pop_all()
+
+    def _open_archive(self) -> History:
+        from chordal.archive.store import Archive  # SQLAlchemy is slow to import.
+
+        archive = Archive(self.settings.archive_url)
+        self._cleanup.callback(archive.close)
+        archive.migrate()
+        return archive
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def user(self) -> str:
+        """Who decides, where a caller names nobody."""
+        return getpass.getuser()
+
+    def submit(self, prompt: str | None = None, **fields: Any) -> str:
+        """Takes the fields of `chordal.run`, checks them, and returns the task's id."""
+        return self.submit_request(Request.parse({"prompt": prompt, **fields}, "The task"))
+
+    def submit_request(self, request: Request, task_id: str | None = None) -> str:
+        """With a `task_id`, submitting again while its result is kept changes nothing."""
+        task = lifecycle.prepare(self.stores, task_id or str(uuid.uuid4()), request)
+        lifecycle.submit(self.stores, task, lifecycle.scope_of(task))
+        return task.id
+
+    def run(self, prompt: str | None = None, **fields: Any) -> dict[str, Any]:
+        return self.result(self.submit(prompt, **fields))
+
+    def result(self, task_id: str, timeout: float | None = None) -> dict[str, Any]:
+        """Wait for `{"id", "output", "turns", "usage"}`. Raises `TaskFailed`, `TaskCancelled`
+        or `TimeoutError`."""
+        key, deadline = wire.result_key(task_id), _deadline(timeout)
+        with self.stores.queries.listening(key) as wait:
+            while True:
+                if stored := wait(_slice(deadline)) or self.stores.ledger.link("GET", key):
+                    if result := wire.read_result(stored):
+                        return result
+                elif outcome := self.task(task_id).outcome:  # The result has expired.
+                    return outcome.result(task_id)
+                _check(deadline, task_id)
+
+    def events(self, task_id: str, after: int = 0, timeout: float | None = None) -> Iterator[Event]:
+        """The task's journal, less its first `after` events, and then each event as it happens,
+        to the end. Streamed text comes in between; it is not in the journal and doesn't count."""
+        seen, position, deadline = 0, 0, _deadline(timeout)
+        with self.stores.queries.listening(entries.events_channel(task_id)) as wait:
+            while True:
+                if streamed := wait(_slice(deadline)):
+                    yield from entries.decode([streamed])
+                    continue
+                found = self.stores.queries.journal(task_id, position)
+                events, position = found or (self.task(task_id).events[seen:], position)
+                yield from events[max(0, after - seen) :]
+                seen += len(events)
+                if events and events[-1].type == journal.FINISHED:
+                    return
+                _check(deadline, task_id)
+
+    def task(self, task_id: str) -> Progress:
+        return self.stores.task(task_id)
+
+    def tasks(self, **filter: Any) -> list[Summary]:
+        """Newest first. Takes the fields of `TaskFilter`."""
+        return self.stores.tasks(TaskFilter.parse(filter, "The filter"))
+
+    def request(self, task_id: str, turn: int) -> ModelRequest:
+        """What the model was sent in a turn."""
+        return asking.request_of(self.stores, self.task(task_id), turn)
+
+    def cancel(self, task_id: str, by: str | None = None) -> State:
+        return lifecycle.cancel(self.stores, task_id, by or self.user)
+
+    def holds(self, **filter: Any) -> list[Hold]:
+        """Open holds, oldest first. Takes `task_id`, `tenant`, `offset` and `limit`."""
+        return holds.open_holds(self.stores, holds.HoldFilter.parse(filter, "The filter"))
+
+    def hold(self, hold_id: str) -> tuple[Hold, Decision | None]:
+        return self.stores.hold(hold_id)
+
+    def decide(
+        self, hold_id: str, verdict: Verdict, by: str | None = None, **details: Any
+    ) -> Decision:
+        """`verdict` is approved, denied or answered. Takes `arguments`, `value` and `note`."""
+        return holds.decide(self.stores, verdict, {"hold_id": hold_id, "by": by or self.user} | details)
+
+    def approve(self, hold_id: str, by: str | None = None, **details: Any) -> Decision:
+        return self.decide(hold_id, "approved", by, **details)
+
+    def deny(self, hold_id: str, by: str | None = None, note: str | None = None) -> Decision:
+        return self.decide(hold_id, "denied", by, note=note)
+
+    def answer(self, hold_id: str, value: Any, by: str | None = None) -> Decision:
+        return self.decide(hold_id, "answered", by, value=value)
+
+    def catalog(self) -> Catalog:
+        return self.stores.catalog.current()
+
+    def status(self) -> dict[str, Any]:
+        """Counts of tasks and holds, and the load and the workers of each queue."""
+        link = self.stores.ledger.link
+        pools = {definition.pool for definition in self.catalog().capabilities.values()}
+        names = {wire.TASKS, wire.CAPABILITIES, wire.APPROVALS, *map(wire.queue_of, pools)}
+        workers = delivery.workers(link)
+        queues = {
+            name: delivery.load(link, name) | {"workers": sum(name in each for each in workers)}
+            for name in sorted(names)
+        }
+        return self.stores.queries.counts() | {"queues": queues}
+
+
+def _deadline(timeout: float | None) -> float:
+    return float("inf") if timeout is None else time.monotonic() + timeout
+
+
+def _slice(deadline: float) -> float:
+    return max(0, min(1, deadline - time.monotonic()))
+
+
+def _check(deadline: float, task_id: str) -> None:
+    if time.monotonic() >= deadline:
+        raise TimeoutError(f"Task {task_id} has not finished yet.")

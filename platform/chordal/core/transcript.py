@@ -1,0 +1,71 @@
+"""The messages that a model is sent, worked out from journals."""
+
+from collections.abc import Iterable
+
+from pydantic_core import to_json
+
+from chordal.core import journal
+from chordal.core.call import Result
+from chordal.core.model import Message
+from chordal.core.progress import Progress
+
+PAGE_CHARS = 30_000
+"""How much of a result the model sees at once."""
+PAGER = "read_result"
+"""The capability that shows it the rest."""
+
+_UNFINISHED = Result("the task ended first, so it is not known whether this call ran", error=True)
+
+
+def opening(progress: Progress) -> list[Message]:
+    task = progress.task
+    parts = (task.agent.system, task.request.system, *progress.context.values())
+    system = "\n\n".join(filter(None, parts))
+    return [{"role": "system", "content": system}] if system else []
+
+
+def exchange(progress: Progress) -> list[Message]:
+    """A task's own messages. Every call has a result, or providers would refuse them."""
+    messages: list[Message] = [{"role": "user", "content": progress.task.request.text}]
+    edits = {
+        progress.holds[decision.hold_id].step: (
+            f"[{decision.by} changed the arguments to {to_json(decision.arguments).decode()}]\n"
+        )
+        for decision in progress.decisions.values()
+        if decision.arguments is not None
+    }
+    for event in progress.events:
+        if event.type == journal.SAID:
+            messages.append({"role": "user", "content": event.data["text"]})
+        elif event.type == journal.REPLIED:
+            messages.append(event.data["message"])
+            for position, call in enumerate(event.data["message"].get("tool_calls", ())):
+                step = f"{event.step}.{position}"
+                content = edits.get(step, "") + _shown(step, progress.results.get(step, _UNFINISHED))
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": content})
+    return messages
+
+
+def conversation(earlier: Iterable[Progress]) -> list[Message]:
+    """Finished tasks as history. One that never reached the model is no part of it."""
+    messages: list[Message] = []
+    for progress in earlier:
+        if progress.turns and progress.outcome:
+            messages += exchange(progress)
+            if messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": f"[{progress.outcome.error}]"})
+    return messages
+
+
+def is_paged(result: Result) -> bool:
+    return len(result.content) > PAGE_CHARS
+
+
+def _shown(step: str, result: Result) -> str:
+    text = result.content
+    if is_paged(result):
+        text = (
+            f"{text[:PAGE_CHARS]}\n[{len(text) - PAGE_CHARS} more characters. To go on, "
+            f'call {PAGER} with {{"step": "{step}", "offset": {PAGE_CHARS}}}]'
+        )
+    return f"Error: {text}" if result.error else text

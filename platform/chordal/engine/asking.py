@@ -1,0 +1,111 @@
+"""One request to the model: what goes into it, and what is kept of the reply."""
+
+import time
+from collections.abc import Sequence
+from threading import Event as Flag
+
+from chordal.core import compaction, journal, transcript
+from chordal.core.errors import ContextOverflow, InvalidInput, TaskCancelled, Unavailable
+from chordal.core.hook import Hook, Turn
+from chordal.core.journal import Event
+from chordal.core.model import ModelRequest, Models, Reply
+from chordal.core.progress import Progress
+from chordal.engine.moves import Wait
+from chordal.engine.opening import patiently
+from chordal.engine.stores import Stores
+
+CONVERSATION_TASKS = 200
+"""How many earlier tasks of a conversation the model may see."""
+MAX_OVERFLOWS = 6
+
+
+def compose(stores: Stores, progress: Progress, model: str, budget: int | None) -> ModelRequest:
+    """The request that follows from a journal. The same journal always gives the same one."""
+    tools = [item.tool for item in stores.catalog.definitions([*progress.offered.values()])]
+    opening, own = transcript.opening(progress), transcript.exchange(progress)
+    earlier = stores.earlier(progress, "conversation", CONVERSATION_TASKS)
+    history = transcript.conversation(earlier or ())
+    if budget:
+        rest = compaction.fit(history, own, budget - compaction.size([opening, tools]))
+    else:
+        rest = history + own
+    return ModelRequest(model, opening + rest, tools, progress.task.request.stream)
+
+
+def request_of(stores: Stores, progress: Progress, turn: int) -> ModelRequest:
+    """What the model was sent for its reply number `turn`."""
+    replies = [i for i, event in enumerate(progress.events) if event.type == journal.REPLIED]
+    if not 1 <= turn <= len(replies):
+        raise InvalidInput(f"Task {progress.task.id} has {len(replies)} turns, so no turn {turn}.")
+    data = progress.events[replies[turn - 1]].data
+    before = Progress.of(progress.events[: replies[turn - 1]])
+    return compose(stores, before, data["model"], data.get("budget"))
+
+
+class Asking:
+    def __init__(self, stores: Stores, models: Models) -> None:
+        self._stores = stores
+        self._models = models
+
+    def ask(self, turn: Turn, stopped: Flag, hooks: Sequence[Hook]) -> Reply | Wait:
+        progress, task = turn.progress, turn.progress.task
+        model = self._models.resolve(task.request.model or task.agent.model)
+        if task.limits.cost and not self._models.has_price(model):
+            raise InvalidInput(
+                f"The task has a cost limit, but {model!r} has no known price. "
+                f"Give it a `price` under `models:` in the project file."
+            )
+        self._offer_pager(turn)
+        budget = self._budget(progress, model)
+        try:
+            request = compose(self._stores, progress, model, budget)
+        except Unavailable:  # The archive, for the conversation. It is worth any wait.
+            return patiently(progress)
+
+        def on_text(text: str) -> None:
+            if stopped.is_set():
+                raise TaskCancelled
+            self._stores.ledger.stream(task.id, Event(journal.TEXT, str(turn.number), {"text": text}))
+
+        start = time.monotonic()
+        try:
+            reply = self._models.complete(request, on_text if request.stream else None)
+        except ContextOverflow as error:
+            return self._shrink(turn, request, budget, error)
+        data = {
+            "model": model,
+            "usage": reply.usage.model_dump(exclude_defaults=True),
+            "seconds": round(time.monotonic() - start, 3),
+            **({"budget": budget} if budget else {}),
+        }
+        try:
+            for hook in hooks:
+                reply = hook.after_evaluation(turn, reply)
+        finally:  # It was paid for, even if a hook stops it.
+            turn.record(journal.REPLIED, {"message": reply.message, **data})
+        return reply
+
+    def _offer_pager(self, turn: Turn) -> None:
+        progress, pager = turn.progress, transcript.PAGER
+        if pager not in progress.offered and any(map(transcript.is_paged, progress.results.values())):
+            definition = self._stores.catalog.current().capability(pager)
+            turn.record(journal.OFFERED, {"capabilities": {pager: definition.hash}})
+
+    def _budget(self, progress: Progress, model: str) -> int | None:
+        """The bytes that a request may have: from the last overflow, else from the context."""
+        for event in reversed(progress.find(journal.RETRIED)):
+            if event.data["cause"] == "overflow":
+                return int(event.data["budget"])
+        context = self._models.settings(model).context
+        return compaction.budget_for(context) if context else None
+
+    def _shrink(
+        self, turn: Turn, request: ModelRequest, budget: int | None, error: ContextOverflow
+    ) -> Wait:
+        sent = compaction.size([request.messages, request.tools])
+        tries = turn.progress.retries(str(turn.number), "overflow")
+        if tries >= MAX_OVERFLOWS or (tries and budget and sent > budget):
+            raise error  # What is left can't be compacted.
+        data = {"cause": "overflow", "reason": str(error), "budget": sent * 6 // 10}
+        turn.record(journal.RETRIED, data)
+        return Wait(0)

@@ -1,0 +1,170 @@
+"""Running a call. The policy is applied again here, where the code is."""
+
+import logging
+import time
+from collections.abc import Awaitable
+from concurrent.futures import wait
+from functools import partial
+from inspect import isawaitable
+from threading import Event as Flag
+from typing import Any
+
+from chordal import wire
+from chordal.core import journal
+from chordal.core.call import Call, CallSpec, Later, Question, Result
+from chordal.core.capability import Capability
+from chordal.core.errors import CallError
+from chordal.core.journal import Event
+from chordal.core.policy import Ruling
+from chordal.engine.dispatch import holding
+from chordal.engine.running import Running
+from chordal.engine.stores import Stores
+from chordal.ledger.transitions import Claim, Route
+from chordal.plugins import Setup
+
+logger = logging.getLogger(__name__)
+
+
+class Calls:
+    def __init__(self, stores: Stores, running: Running, setup: Setup) -> None:
+        self._stores = stores
+        self._running = running
+        self._setup = setup
+        self._policy = setup.project.config.policy
+
+    def take(self, task_id: str, step: str) -> None:
+        ledger = self._stores.ledger
+        if not (claimed := ledger.claim_call(task_id, step)):
+            return
+        claim, spec = claimed
+        call = self._call(claim, spec, self._running.add(claim))
+        start = time.monotonic()
+        try:
+            ending = self._attempt(claim, spec, call)
+        finally:
+            self._running.remove(claim)
+        if not isinstance(ending, Result):
+            ledger.requeue(claim, ending[0], delay=ending[1])
+        elif not (ending.error and call.stopped.is_set()):
+            # The error of a call that was told to stop says nothing of what the call did.
+            data = ending.data() | {"seconds": round(time.monotonic() - start, 3)}
+            ledger.finish_call(task_id, Event(journal.RETURNED, step, data))
+
+    def _call(self, claim: Claim, spec: CallSpec, stopped: Flag) -> Call:
+        scope, stores = claim.scope, self._stores
+        return Call(
+            id=journal.step_id(scope.id, claim.step),
+            task_id=scope.id,
+            capability=spec.capability,
+            tenant=scope.tenant,
+            context=scope.context,
+            approved_by=spec.approved_by,
+            state=spec.state,
+            stopped=stopped,
+            journal=lambda: stores.task(scope.id).events,
+            note=lambda type, data: stores.ledger.note(scope.id, Event(type, claim.step, data)),
+        )
+
+    def _attempt(self, claim: Claim, spec: CallSpec, call: Call) -> Result | tuple[Route, float]:
+        """The call's result, or where it goes next and after how many seconds."""
+        try:
+            ending = self._run(claim, spec, call)
+        except BaseException as error:  # Even sys.exit() is only this call's failure.
+            ending = _failure(error)
+        if isinstance(ending, Result):
+            try:
+                for hook in self._setup.hooks:
+                    ending = hook.after_call(call, ending)
+            except Exception as error:
+                return _failure(error)
+        return ending
+
+    def _run(self, claim: Claim, spec: CallSpec, call: Call) -> Result | tuple[Route, float]:
+        scope, step = claim.scope, claim.step
+        capability = self._setup.capabilities.get(spec.capability)
+        if not capability or capability.definition.hash != spec.definition:
+            return self._redefined(claim, spec, capability)
+        definition = capability.definition
+        if spec.state is None:
+            arguments = spec.arguments
+            for hook in self._setup.hooks:
+                arguments = hook.before_call(call, arguments)
+            spec = spec if arguments is spec.arguments else spec.replace(arguments=arguments)
+            ruling = self._rule(capability, spec, call)
+            if ruling.action == "deny":
+                raise CallError(f"This call is not allowed: {ruling.reason}.")
+            if ruling.action == "ask" and spec.approved != definition.hash:
+                preview = capability.preview and capability.preview(call, spec.arguments)
+                fields = {"kind": "approval", "reason": ruling.reason, "preview": preview}
+                return holding(scope, step, spec, definition, self._policy, **fields), 0
+
+        value = capability.run(call, spec.arguments)
+        if isawaitable(value):
+            value = self._await(value, call.stopped)
+        match value:
+            case Question(text, choices):
+                fields = {"kind": "question", "reason": text, "choices": choices}  # type: ignore[dict-item]
+                return holding(scope, step, spec, definition, self._policy, **fields), 0
+            case Later(seconds, state):
+                return wire.call(scope, step, spec.replace(state=state), definition), seconds
+            case Result(content, error):
+                return Result.of(content, error)
+        return Result.of(value)
+
+    def _rule(self, capability: Capability, spec: CallSpec, call: Call) -> Ruling:
+        arguments, covers = spec.arguments, capability.covers
+        if capability.check:
+            capability.check(arguments)
+        try:
+            opinion = capability.ask(call, arguments) if capability.ask else None
+        except CallError:
+            raise
+        except Exception as error:
+            opinion = f"its `ask` raised {type(error).__name__}: {error}"
+        return self._policy.rule(
+            capability.definition,
+            spec.must_ask or opinion,
+            lambda text: bool(covers and covers(text, arguments)),
+        )
+
+    def _redefined(
+        self, claim: Claim, spec: CallSpec, mine: Capability | None
+    ) -> tuple[Route, float]:
+        """This worker has other code than the call was made for, as in a rolling upgrade."""
+        scope, step = claim.scope, claim.step
+        if not mine:
+            current = self._stores.catalog.current().capabilities.get(spec.capability)
+            if not current:
+                raise CallError(f"The capability {spec.capability!r} no longer exists.")
+            return wire.call(scope, step, spec.replace(definition=current.hash), current), 1
+        if problem := mine.definition.problem_with(spec.arguments):
+            raise CallError(f"The capability has changed. Invalid arguments: {problem}")
+        spec = spec.replace(definition=mine.definition.hash)
+        if spec.approved:
+            spec = spec.replace(must_ask="the capability has changed since the call was approved")
+        return wire.call(scope, step, spec, mine.definition), 0
+
+    def _await(self, awaitable: Awaitable[Any], stopped: Flag) -> Any:
+        future = self._setup.portal.start_task_soon(partial(_awaited, awaitable))
+        while wait([future], timeout=0.1).not_done:
+            if stopped.is_set():
+                future.cancel()
+                break
+        outcome, error = future.result()
+        if error:
+            raise error
+        return outcome
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return await awaitable, None
+    except (SystemExit, KeyboardInterrupt) as error:  # These would end the shared event loop.
+        return None, error
+
+
+def _failure(error: BaseException) -> Result:
+    if isinstance(error, CallError):
+        return Result.of(str(error), error=True)
+    logger.debug("A call raised", exc_info=error)
+    return Result.of(f"{type(error).__name__}: {error}", error=True)

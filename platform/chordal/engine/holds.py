@@ -1,0 +1,104 @@
+"""Listing and deciding holds."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import Field
+
+from chordal import wire
+from chordal.core import journal
+from chordal.core.call import Result
+from chordal.core.errors import Conflict, InvalidInput
+from chordal.core.hold import EXPIRY, Decision, Hold, Verdict
+from chordal.core.journal import Event
+from chordal.core.record import Record
+from chordal.engine.stores import Stores
+from chordal.ledger.transitions import Route
+
+
+class HoldFilter(Record):
+    task_id: str | None = None
+    tenant: str | None = None
+    offset: int = Field(0, ge=0)
+    limit: int = Field(100, gt=0, le=10_000)
+
+
+def open_holds(stores: Stores, filter: HoldFilter) -> list[Hold]:
+    """Oldest first."""
+    if filter.task_id is None:
+        return stores.queries.open_holds(filter.tenant, filter.offset, filter.limit)
+    progress = stores.queries.task(filter.task_id)
+    holds = progress.open_holds if progress else []
+    holds = [hold for hold in holds if filter.tenant in (None, hold.tenant)]
+    return holds[filter.offset : filter.offset + filter.limit]
+
+
+def decide(stores: Stores, verdict: Verdict, fields: dict[str, Any]) -> Decision:
+    """Repeating a decision changes nothing; contradicting it raises `Conflict`."""
+    now = datetime.now(UTC)
+    decision = Decision.parse(fields | {"verdict": verdict, "at": now}, "The decision")
+    hold, stands = stores.hold(decision.hold_id)
+    if decision.arguments == hold.arguments:
+        decision = decision.replace(arguments=None)
+    if not stands:
+        stands = _apply(stores, hold, decision if now < hold.expires_at else _expiry(hold))
+    if not stands.repeats(decision):
+        edited = " with other arguments or another value" * (stands.verdict == verdict)
+        raise Conflict(f"Hold {hold.id} was already {stands}{edited} ({stands.at:%F %T} UTC).")
+    return stands
+
+
+def expire(stores: Stores, hold_id: str) -> None:
+    hold, decision = stores.hold(hold_id)
+    if not decision:
+        _apply(stores, hold, _expiry(hold))
+
+
+def _expiry(hold: Hold) -> Decision:
+    return Decision(hold_id=hold.id, verdict="denied", by=EXPIRY, at=datetime.now(UTC))
+
+
+def _apply(stores: Stores, hold: Hold, decision: Decision) -> Decision:
+    _check(hold, decision)
+    then = _consequence(stores, hold, decision)
+    stands = (then and stores.ledger.decide(hold, decision, then)) or stores.hold(hold.id)[1]
+    assert stands, "a hold whose step is gone has a decision"
+    return stands
+
+
+def _check(hold: Hold, decision: Decision) -> None:
+    if decision.verdict == "approved" and hold.kind == "question":
+        raise InvalidInput(f"Hold {hold.id} is a question. Answer it or deny it.")
+    if decision.verdict == "answered" and hold.kind == "approval":
+        raise InvalidInput(f"Hold {hold.id} is an approval. Approve it or deny it.")
+    if decision.arguments is not None and not hold.definition:
+        raise InvalidInput(f"Hold {hold.id} is for a whole task, whose request can't be edited.")
+
+
+def _consequence(stores: Stores, hold: Hold, decision: Decision) -> Event | Route | None:
+    """The result that ends the held call, or the route that releases the step."""
+    if not (found := stores.queries.step(hold.task_id, hold.step)):
+        return None
+    scope, spec = found
+    if not journal.is_call(hold.step):
+        return wire.turn(scope, hold.step)
+    if decision.verdict != "approved":
+        return Event(journal.RETURNED, hold.step, _result(hold, decision).data())
+    if not spec:
+        return None
+    definition = stores.catalog.definition(spec.definition)
+    arguments = spec.arguments if decision.arguments is None else decision.arguments
+    if problem := definition.problem_with(arguments):
+        raise InvalidInput(f"The edited arguments don't fit {definition.name}: {problem}")
+    spec = spec.replace(arguments=arguments, approved=hold.definition, approved_by=decision.by)
+    return wire.call(scope, hold.step, spec, definition)
+
+
+def _result(hold: Hold, decision: Decision) -> Result:
+    if decision.verdict == "answered":
+        return Result.of(decision.value)
+    if hold.kind == "interrupted":
+        text = f"The call was interrupted and its outcome is unknown. A rerun was {decision}"
+    else:
+        text = f"The {'question' if hold.kind == 'question' else 'call'} was {decision}"
+    return Result.of(text, error=True)

@@ -1,0 +1,77 @@
+"""How a task comes in, and how it ends."""
+
+from collections.abc import Sequence
+
+from chordal import wire
+from chordal.core import journal
+from chordal.core.errors import NotFound
+from chordal.core.journal import Event
+from chordal.core.task import Outcome, Request, Scope, State, Task
+from chordal.engine.stores import Stores
+from chordal.ledger import delivery
+from chordal.ledger.transitions import Claim
+
+
+def prepare(stores: Stores, task_id: str, request: Request) -> Task:
+    """Bind a request to its agent's current definition. Raises if it names what isn't there."""
+    catalog = stores.catalog.current()
+    task = Task(id=task_id, request=request, agent=catalog.agent(request.agent))
+    if catalog.published:
+        for name in task.named:
+            catalog.capability(name)
+    return task
+
+
+def scope_of(task: Task, root_id: str | None = None, trace: dict[str, str] | None = None) -> Scope:
+    return Scope(
+        id=task.id,
+        root_id=None if root_id == task.id else root_id,
+        tenant=task.request.tenant,
+        context=task.request.context,
+        trace=trace or {},
+    )
+
+
+def submit(stores: Stores, task: Task, scope: Scope) -> None:
+    stores.ledger.submit(task, scope, wire.started(task.id), wire.run(scope, task.request))
+
+
+def finish(
+    stores: Stores,
+    task_id: str,
+    outcome: Outcome,
+    events: Sequence[Event] = (),
+    claim: Claim | None = None,
+) -> None:
+    data = {"outcome": outcome.model_dump(mode="json", exclude_defaults=True)}
+    events = [*events, Event(journal.FINISHED, "", data)]
+    stores.ledger.finish(task_id, events, wire.finished(task_id, outcome), claim)
+
+
+def stop(stores: Stores, task_id: str, state: State, why: str) -> None:
+    """End a task from outside its turns, unless it has ended."""
+    if progress := stores.queries.task(task_id):
+        finish(stores, task_id, progress.ending(state, error=why))
+
+
+def revoke(stores: Stores, task_id: str, by: str) -> bool:
+    """Cancel a task now, or as it arrives. Returns whether it had arrived."""
+    if stores.ledger.revoke(task_id, by):
+        return False
+    stop(stores, task_id, State.CANCELLED, f"Cancelled by {by}.")
+    return True
+
+
+def cancel(stores: Stores, task_id: str, by: str) -> State:
+    """Like `revoke`, but says how the task stands afterwards, or that there is none."""
+    if not revoke(stores, task_id, by):
+        if delivery.mentions(stores.ledger.link, wire.TASKS, f'"{task_id}"'.encode()):
+            outcome = Outcome(state=State.CANCELLED, error=f"Cancelled by {by}.")
+            stores.ledger.set_status(wire.finished(task_id, outcome))
+            return State.CANCELLED
+        revoke(stores, task_id, by)  # It may have arrived while we looked.
+    try:
+        return stores.task(task_id).state
+    except NotFound:
+        stores.ledger.link("DEL", f"chordal:revoked:{task_id}")
+        raise

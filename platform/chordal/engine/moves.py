@@ -1,0 +1,26 @@
+"""The ways in which a turn can end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from chordal.core.hold import Hold
+from chordal.core.task import Outcome
+from chordal.ledger.transitions import Route
+
+
+@dataclass(frozen=True)
+class Chord:
+    """Run these calls side by side, then take the next turn."""
+
+    members: Sequence[Route] = ()
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Take this turn again later."""
+
+    seconds: float
+
+
+Move = Outcome | Chord | Wait | Hold
+"""An outcome ends the task. After a hold, whatever the decision, the turn is taken again."""

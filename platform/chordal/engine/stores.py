@@ -1,0 +1,64 @@
+"""The ledger, the catalog and the archive together: a task is in the first or the last."""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import islice
+
+from chordal.core.errors import NotFound
+from chordal.core.history import Bond, History
+from chordal.core.hold import Decision, Hold
+from chordal.core.progress import Progress
+from chordal.core.task import Summary, TaskFilter
+from chordal.ledger.catalog import CatalogStore
+from chordal.ledger.due import Due
+from chordal.ledger.queries import Queries
+from chordal.ledger.transitions import Ledger
+
+
+class Stores:
+    """Look in the ledger first: a task leaves it only after the archive has it."""
+
+    def __init__(self, ledger: Ledger, open_archive: Callable[[], History]) -> None:
+        self.ledger = ledger
+        self.queries = Queries(ledger.link)
+        self.catalog = CatalogStore(ledger.link)
+        self.due = Due(ledger.link)
+        self._open_archive = open_archive
+
+    @cached_property
+    def archive(self) -> History:
+        return self._open_archive()
+
+    def task(self, task_id: str) -> Progress:
+        if found := self.queries.task(task_id) or self.archive.task(task_id):
+            return found
+        raise NotFound(f"No task has the id {task_id!r}.")
+
+    def tasks(self, filter: TaskFilter) -> list[Summary]:
+        summaries = (progress.summary for progress in self.queries.tasks(filter.before))
+        live = (task for task in summaries if filter.admits(task))
+        found = {task.id: task for task in islice(live, filter.limit)}
+        found |= {task.id: task for task in self.archive.tasks(filter)}
+        return sorted(found.values(), key=lambda task: -task.created)[: filter.limit]
+
+    def hold(self, hold_id: str) -> tuple[Hold, Decision | None]:
+        if found := self.queries.hold(hold_id) or self.archive.hold(hold_id):
+            return found
+        raise NotFound(f"No hold has the id {hold_id!r}.")
+
+    def earlier(self, progress: Progress, bond: Bond, limit: int) -> list[Progress] | None:
+        """The last tasks before this one that share its value, oldest first; or None while one
+        of them has yet to finish."""
+        request = progress.task.request
+        if not (value := getattr(request, bond)):
+            return []
+        bonded = self.queries.bonded(request.tenant, bond, value)
+        ahead = bonded[: bonded.index(progress.task.id)] if progress.task.id in bonded else []
+        live = []
+        for task in filter(None, map(self.queries.task, reversed(ahead[-limit:]))):
+            if not task.outcome:
+                return None
+            live.append(task)
+        archived = self.archive.earlier(request.tenant, bond, value, progress.created, limit)
+        by_id = {task.task.id: task for task in (*archived, *live)}
+        return sorted(by_id.values(), key=lambda task: task.created)[-limit:]

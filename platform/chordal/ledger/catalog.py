@@ -1,0 +1,63 @@
+"""The catalog in Redis. It outlives the workers that published it."""
+
+from collections.abc import Iterable, Sequence
+from secrets import token_hex
+
+from pydantic_core import from_json, to_json
+
+from chordal.core.agent import Agent
+from chordal.core.capability import DEFAULT_POOL, Definition
+from chordal.core.catalog import Catalog
+from chordal.ledger.link import Link
+
+KEY = "chordal:catalog"
+
+
+class CatalogStore:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._catalog = Catalog()
+        self._definitions: dict[str, Definition] = {}
+
+    def publish(
+        self, source: str, definitions: Iterable[Definition], agents: Iterable[Agent] = ()
+    ) -> None:
+        """Replace what a source offers. A capability pool's source is the pool's name."""
+        by_hash = {definition.hash: definition.dump() for definition in definitions}
+        manifest = to_json({"capabilities": [*by_hash], "agents": [*agents]}, exclude_none=True)
+        parts = [part for pair in by_hash.items() for part in pair]
+        self._link.run("publish", source, manifest, token_hex(8), *parts)
+
+    def has(self, source: str) -> bool:
+        return bool(self._link("HEXISTS", KEY, source))
+
+    def current(self) -> Catalog:
+        if (self._link("HGET", KEY, "version") or b"").decode() != self._catalog.version:
+            self._catalog = self._read()
+        return self._catalog
+
+    def _read(self) -> Catalog:
+        stored = self._link("HGETALL", KEY)
+        fields = dict(zip(map(bytes.decode, stored[::2]), stored[1::2], strict=True))
+        version = fields.pop("version", b"").decode()
+        capabilities: dict[str, Definition] = {}
+        agents: dict[str, Agent] = {}
+        for source in sorted(fields):
+            manifest = from_json(fields[source])
+            agents |= {agent.name: agent for agent in map(Agent.load, manifest["agents"])}
+            for definition in self.definitions(manifest["capabilities"]):
+                # The pool that runs a capability knows best what it is.
+                if definition.pool == source or definition.name not in capabilities:
+                    capabilities[definition.name] = definition
+        return Catalog(version, capabilities, agents, published=DEFAULT_POOL in fields)
+
+    def definitions(self, hashes: Sequence[str]) -> list[Definition]:
+        if missing := [hash for hash in hashes if hash not in self._definitions]:
+            stored = self._link("HMGET", "chordal:definitions", *missing)
+            for hash, text in zip(missing, stored, strict=True):
+                if text:
+                    self._definitions[hash] = Definition.load(text)
+        return [self._definitions[hash] for hash in hashes if hash in self._definitions]
+
+    def definition(self, hash: str) -> Definition:
+        return self.definitions([hash])[0]

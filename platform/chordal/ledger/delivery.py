@@ -1,0 +1,78 @@
+"""Queues and leases. A message is always in a queue or in the list of the worker that took it."""
+
+import time
+from collections.abc import Sequence
+
+from chordal.ledger.link import Command, Full, Link, script
+
+PRIORITIES = ("", "\x06\x163", "\x06\x166", "\x06\x169")
+"""What kombu appends to a queue's name for each band of priorities, highest first."""
+WAIT_SECONDS = 0.1
+"""Redis can wait on one list only, so this is how often the lower priorities are looked at."""
+
+
+class Delivery:
+    def __init__(self, link: Link, worker: str) -> None:
+        self._link = link
+        self._worker = worker
+
+    def _taken_key(self, queue: str) -> str:
+        return f"chordal:taken:{queue}|{self._worker}"
+
+    def take(
+        self, queue: str, room: int, acks: Sequence[bytes], wait: bool
+    ) -> tuple[list[bytes], int]:
+        """Up to `room` messages, and how many this worker then has by Redis's count."""
+        head: Command = (*script("take"), queue, self._worker)
+        if wait:
+            move = ("BLMOVE", queue, self._taken_key(queue), "RIGHT", "LEFT", WAIT_SECONDS)
+            try:
+                first, (count, *more) = self._link.pipeline(move, (*head, room - 1, *acks))
+            except Full:  # BLMOVE is refused then, but the script is not.
+                time.sleep(WAIT_SECONDS)
+            else:
+                return [first, *more] if first else more, count
+        count, *messages = self._link(*head, room, *acks)
+        return messages, count
+
+    def taken(self, queue: str) -> list[bytes]:
+        return list(self._link("LRANGE", self._taken_key(queue), 0, -1))
+
+    def renew(self, queues: Sequence[str]) -> None:
+        self._link.run("renew", self._worker, " ".join(queues))
+
+    def leave(self) -> None:
+        self._link("DEL", f"chordal:worker:{self._worker}")
+
+
+def load(link: Link, queue: str) -> dict[str, int]:
+    """How many messages wait in a queue, and how many steps its workers are running."""
+    lengths = [("LLEN", queue + priority) for priority in PRIORITIES]
+    running, *queued = link.pipeline(("SCARD", f"chordal:running:{queue}"), *lengths)
+    return {"queued": sum(queued), "running": running}
+
+
+def workers(link: Link) -> list[list[str]]:
+    """The queues of each live worker."""
+    keys = [b"chordal:worker:" + worker for worker in link("ZRANGE", "chordal:workers", 0, -1)]
+    leases = link("MGET", *keys) if keys else []
+    return [lease.decode().split() for lease in leases if lease]
+
+
+def mentions(link: Link, queue: str, text: bytes) -> bool:
+    """Whether a message that waits for this queue's workers, now or later, has the text."""
+    keys = [(queue + priority).encode() for priority in PRIORITIES]
+    cursor = None
+    while cursor != b"0":
+        cursor, found = link("ZSCAN", "chordal:due", cursor or 0, "COUNT", 1000)
+        if any(entry.startswith(b"send|") and text in entry for entry in found):
+            return True
+        prefix = f"taken|{queue}|".encode()
+        keys += [b"chordal:taken:" + entry[6:] for entry in found if entry.startswith(prefix)]
+    for key in keys:
+        start = 0
+        while messages := link("LRANGE", key, start, start + 999):
+            if any(text in message for message in messages):
+                return True
+            start += 1000
+    return False

@@ -1,0 +1,37 @@
+"""How events are written in a journal, and what the keys that Python reads are called."""
+
+from collections.abc import Iterable
+
+from pydantic_core import from_json, to_json
+
+from chordal.core.history import Bond
+from chordal.core.journal import Event
+
+
+def encode(events: Iterable[Event]) -> bytes:
+    """The events of one entry. The script adds the time and the brackets."""
+    return to_json([(event.type, event.step, event.data) for event in events])[1:-1]
+
+
+def decode(entries: Iterable[bytes]) -> list[Event]:
+    return [
+        Event(type, step, data, at)
+        for at, *events in from_json(b"[%b]" % b",".join(entries))
+        for type, step, data in events
+    ]
+
+
+def task_key(task_id: str) -> str:
+    return f"chordal:task:{task_id}"
+
+
+def journal_key(task_id: str) -> str:
+    return f"chordal:journal:{task_id}"
+
+
+def events_channel(task_id: str) -> str:
+    return f"chordal:events:{task_id}"
+
+
+def bond_key(tenant: str | None, bond: Bond, value: str) -> str:
+    return f"chordal:bond:{to_json([tenant, bond, value]).decode()}"

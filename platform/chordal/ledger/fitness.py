@@ -1,0 +1,48 @@
+"""Whether a Redis can be trusted with the ledger."""
+
+from chordal.core.errors import InvalidInput
+from chordal.core.journal import FORMAT
+from chordal.ledger.link import Link
+
+
+def server_info(link: Link, *section: str) -> dict[str, str]:
+    lines = link("INFO", *section).decode().splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+def check_server(link: Link) -> list[str]:
+    """Raises if the server would lose or break the ledger. Returns lesser worries."""
+    info = server_info(link)
+    name = f"Redis at {link.address}"
+    if info.get("cluster_enabled") == "1":
+        raise InvalidInput(
+            f"{name} is a Redis Cluster. One script changes a task and its queues together, "
+            "which needs all keys on one server. Use a single primary, with replicas if you like."
+        )
+    if int(info["redis_version"].split(".")[0]) < 7:
+        raise InvalidInput(f"{name} is version {info['redis_version']}. Chordal needs 7 or later.")
+    if info["maxmemory_policy"] != "noeviction":
+        raise InvalidInput(
+            f"{name} has maxmemory-policy {info['maxmemory_policy']}, so it may evict unfinished "
+            "tasks or their results. Set maxmemory-policy to noeviction."
+        )
+    if (found := int(link.run("settle", "chordal:format", FORMAT))) > FORMAT:
+        raise InvalidInput(f"{name} holds a ledger of format {found}. Upgrade Chordal to read it.")
+    if info["aof_enabled"] == "0":
+        return [f"{name} has appendonly off, so a restart of it loses unfinished tasks."]
+    try:
+        flush = link("CONFIG", "GET", "appendfsync")[1].decode()
+    except RuntimeError:  # Managed services forbid CONFIG.
+        return []
+    worry = f"{name} has appendfsync {flush}, so a power cut can repeat a side effect. Use always."
+    return [] if flush == "always" else [worry]
+
+
+def check_archive(link: Link, identity: str) -> None:
+    """Finished tasks go to whichever worker's archive is first, so all must have the same."""
+    if link.run("settle", "chordal:archive", identity).decode() != identity:
+        raise InvalidInput(
+            f"Redis at {link.address} belongs to another archive. Give every worker the same "
+            "CHORDAL_DATABASE_URL (or, with SQLite, the same CHORDAL_HOME). To change the archive "
+            "on purpose, delete the Redis key chordal:archive."
+        )

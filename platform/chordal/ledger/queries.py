@@ -1,0 +1,93 @@
+"""Reading the ledger."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import redis
+
+from chordal.core.call import CallSpec
+from chordal.core.history import Bond
+from chordal.core.hold import Decision, Hold
+from chordal.core.journal import Event
+from chordal.core.progress import Progress
+from chordal.core.task import Scope
+from chordal.ledger.entries import bond_key, decode, journal_key, task_key
+from chordal.ledger.link import Link
+
+PAGE = 200
+
+
+class Queries:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def knows(self, task_id: str) -> bool:
+        """Whether the task was admitted. This holds for a while after it was archived."""
+        return bool(self.link("EXISTS", task_key(task_id), f"chordal:done:{task_id}"))
+
+    def journal(self, task_id: str, start: int = 0) -> tuple[list[Event], int] | None:
+        """The events from a position on, and the next position; None if the task is not here."""
+        key = journal_key(task_id)
+        entries, exists = self.link.pipeline(("LRANGE", key, start, -1), ("EXISTS", key))
+        return (decode(entries), start + len(entries)) if entries or exists else None
+
+    def task(self, task_id: str) -> Progress | None:
+        entries = self.link("LRANGE", journal_key(task_id), 0, -1)
+        return Progress.of(decode(entries)) if entries else None
+
+    def tasks(self, before: float | None = None) -> Iterator[Progress]:
+        """Those that have not been archived, newest first."""
+        bound = f"({before!r}" if before else "+inf"
+        page = ("-inf", "BYSCORE", "REV", "LIMIT", 0, PAGE, "WITHSCORES")
+        while found := self.link("ZRANGE", "chordal:live", bound, *page):
+            reads = [("LRANGE", journal_key(task_id.decode()), 0, -1) for task_id in found[::2]]
+            for entries in filter(None, self.link.pipeline(*reads)):
+                yield Progress.of(decode(entries))
+            bound = f"({found[-1].decode()}"
+
+    def step(self, task_id: str, step: str) -> tuple[Scope, CallSpec | None] | None:
+        scope, call = self.link("HMGET", task_key(task_id), "scope", f"call:{step}")
+        return (Scope.load(scope), CallSpec.load(call) if call else None) if scope else None
+
+    def bonded(self, tenant: str | None, bond: Bond, value: str) -> list[str]:
+        """The unarchived tasks that share this value, oldest first."""
+        return [id.decode() for id in self.link("LRANGE", bond_key(tenant, bond, value), 0, -1)]
+
+    def hold(self, hold_id: str) -> tuple[Hold, Decision | None] | None:
+        decision, hold = self.link.pipeline(
+            ("HGET", "chordal:decisions", hold_id), ("HGET", "chordal:holds", hold_id)
+        )
+        return (Hold.load(hold), Decision.load(decision) if decision else None) if hold else None
+
+    def open_holds(self, tenant: str | None, offset: int, limit: int) -> list[Hold]:
+        """Oldest first."""
+        key = f"chordal:open:{tenant}" if tenant else "chordal:open"
+        ids = self.link("ZRANGE", key, offset, offset + limit - 1)
+        stored = self.link("HMGET", "chordal:holds", *ids) if ids else []
+        return [Hold.load(hold) for hold in stored if hold]
+
+    def counts(self) -> dict[str, int]:
+        keys = ("chordal:live", "chordal:outbox", "chordal:open")
+        live, finished, holds = self.link.pipeline(*(("ZCARD", key) for key in keys))
+        return {"unfinished": live - finished, "unarchived": finished, "holds": holds}
+
+    @contextmanager
+    def listening(self, channel: str) -> Iterator[Callable[[float], bytes | None]]:
+        """Yields a function that waits for a message. It also returns, with None, once the
+        subscription stands and after a break, which are the moments to look at the state again."""
+        subscription = redis.Redis(connection_pool=self.link.pool).pubsub()  # type: ignore[no-untyped-call]
+
+        def wait(seconds: float) -> bytes | None:
+            try:
+                if not subscription.channels:
+                    subscription.subscribe(channel)
+                message = subscription.get_message(timeout=seconds)
+            except (redis.RedisError, OSError):
+                subscription.reset()
+                return None
+            return message["data"] if message and message["type"] == "message" else None
+
+        try:
+            yield wait
+        finally:
+            subscription.close()

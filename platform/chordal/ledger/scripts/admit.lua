@@ -1,0 +1,27 @@
+-- Takes a task in, unless it is known. A client passes the first turn's message; a worker,
+-- which holds that message already, claims the turn.
+local id, scope, tenant, bonds, events, seconds, result_key, started, deliver, message,
+  worker, token, timeout = unpack(ARGV)
+if redis.call('EXISTS', 'chordal:done:' .. id) == 1 then return {'stale'} end
+
+local revoker = redis.call('GET', 'chordal:revoked:' .. id)
+if redis.call('EXISTS', task_key(id)) == 0 then
+  redis.call('HSET', task_key(id), 'scope', scope, 'tenant', tenant, 'bonds', bonds)
+  save_step(id, '1', {state = 'queued', queue = TASKS})
+  record(id, events)
+  redis.call('ZADD', 'chordal:live', stamp, id)
+  redis.call('ZADD', DUE, now + seconds * 1000, 'limit|' .. id)
+  for _, bond in ipairs(cjson.decode(bonds)) do redis.call('RPUSH', bond, id) end
+  if not revoker then
+    redis.call('SET', result_key, started)
+    redis.call('PUBLISH', result_key, started)
+  end
+  if message ~= '' then redis.call('LPUSH', TASKS, message) end
+elseif redis.call('HEXISTS', task_key(id), 'finished') == 1 then
+  return {'stale'}
+end
+if deliver ~= '' then redis.call('HSETNX', task_key(id), 'deliver', deliver) end
+
+if revoker then return {'revoked', revoker} end
+local claimed = worker ~= '' and claim(id, '1', worker, token, timeout)
+return claimed and {'claimed', claimed} or {'stale'}

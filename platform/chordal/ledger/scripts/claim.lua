@@ -1,0 +1,2 @@
+-- A worker takes a queued step and its lease.
+return claim(unpack(ARGV))

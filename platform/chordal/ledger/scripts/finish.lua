@@ -1,0 +1,26 @@
+-- Ends a task: delivers its result, leaves a tombstone and queues it for the archive.
+-- A turn names its claim; a cancellation or a limit names none.
+local id, name, token, events, closing, result_key, result, keep = unpack(ARGV)
+local key = task_key(id)
+if redis.call('EXISTS', key) == 0 or redis.call('HEXISTS', key, 'finished') == 1 then return 0 end
+if token ~= '' and not owned_step(id, name, token) then return 0 end
+
+for _, field in ipairs(redis.call('HKEYS', key)) do
+  local open = string.match(field, '^step:(.+)')
+  if open then
+    local step = load_step(id, open)
+    close_hold(id, open, step, closing)
+    drop_step(id, open, step)
+  end
+end
+record(id, events)
+redis.call('HSET', key, 'finished', 1)
+redis.call('ZREM', DUE, 'limit|' .. id)
+redis.call('DEL', 'chordal:revoked:' .. id)
+redis.call('SET', 'chordal:done:' .. id, 1, 'EX', keep)
+redis.call('ZADD', 'chordal:outbox', now, id)
+redis.call('SET', result_key, result, 'EX', keep)
+redis.call('PUBLISH', result_key, result)
+local deliver = redis.call('HGET', key, 'deliver')
+if deliver then send(TASKS, deliver) end
+return 1

@@ -1,0 +1,109 @@
+-- Stands in front of every script. Lua doesn't roll back, so a script checks before its first
+-- write; a reply can be lost, so running a script twice gives the first outcome.
+--
+-- chordal:task:ID      hash    scope, tenant, bonds; deliver (a message for the end); finished;
+--                              step:S (state, queue, timeout, deadline, worker, token, hold),
+--                              call:S, hold:S (on its way to be parked), held:HOLD;
+--                              the open chord: members (a count), body and body_step
+-- chordal:journal:ID   list    [time, event, ...] for each transition
+-- chordal:done:ID      string  a tombstone against redelivery; expires
+-- chordal:revoked:ID   string  who cancelled a task before its admission; expires
+-- chordal:bond:...     list    the unarchived tasks of a conversation or an idempotency key
+-- chordal:live         zset    unarchived tasks by admission time
+-- chordal:outbox       zset    finished tasks, by when to try archiving them
+-- chordal:holds        hash    the holds of unarchived tasks; chordal:decisions likewise
+-- chordal:open         zset    open holds by age; chordal:open:TENANT likewise
+-- chordal:running:Q    set     the steps that workers of queue Q are running
+-- chordal:taken:Q|W    list    messages that worker W has taken from Q and not acknowledged
+-- chordal:worker:W     string  W's lease, naming its queues; expires. chordal:workers lists them
+-- chordal:pulse        hash    last (any worker's latest renewal), grace (no judging until then)
+-- chordal:due          zset    KIND|..., by time: everything that happens later
+--
+-- A step is queued -> running -> gone. From running it may go back to queued, or by way of
+-- asking to held; a decision takes it from held to queued or gone.
+
+local LEASE = 6000
+local DUE, TASKS = 'chordal:due', 'chordal.tasks'
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local stamp = clock[1] .. '.' .. string.format('%06d', clock[2])
+
+local function task_key(id) return 'chordal:task:' .. id end
+
+local function record(id, events)
+  if events == '' then return end
+  redis.call('RPUSH', 'chordal:journal:' .. id, '[' .. stamp .. ',' .. events .. ']')
+  redis.call('PUBLISH', 'chordal:events:' .. id, '')
+end
+
+-- Consumers pop from the right, so a task's next turn goes ahead of new tasks.
+local function send(queue, message)
+  redis.call(queue == TASKS and 'RPUSH' or 'LPUSH', queue, message)
+end
+
+local function load_step(id, name)
+  local stored = redis.call('HGET', task_key(id), 'step:' .. name)
+  return stored and cjson.decode(stored)
+end
+
+local function save_step(id, name, step)
+  redis.call('HSET', task_key(id), 'step:' .. name, cjson.encode(step))
+end
+
+local function owned_step(id, name, token)
+  local step = load_step(id, name)
+  return step and step.state == 'running' and step.token == token and step
+end
+
+local function end_lease(id, name, step)
+  if step.state ~= 'running' then return end
+  redis.call('ZREM', DUE, 'step|' .. name .. '|' .. id)
+  redis.call('SREM', 'chordal:running:' .. step.queue, name .. '|' .. id)
+end
+
+local function drop_step(id, name, step)
+  end_lease(id, name, step)
+  redis.call('HDEL', task_key(id), 'step:' .. name, 'call:' .. name, 'hold:' .. name)
+end
+
+-- Returns the scope and the call, or the scope and the journal; or false for a stale message.
+local function claim(id, name, worker, token, timeout)
+  local step = load_step(id, name)
+  if not step then return false end
+  if step.state == 'queued' and step.token ~= token then
+    step.state, step.worker, step.token = 'running', worker, token
+    step.deadline = now + (step.timeout or timeout)
+    save_step(id, name, step)
+    redis.call('ZADD', DUE, math.min(step.deadline, now + LEASE), 'step|' .. name .. '|' .. id)
+    redis.call('SADD', 'chordal:running:' .. step.queue, name .. '|' .. id)
+  elseif step.state ~= 'running' or step.token ~= token then
+    return false
+  end
+  local found = redis.call('HMGET', task_key(id), 'scope', 'call:' .. name)
+  return {found[1], found[2] or redis.call('LRANGE', 'chordal:journal:' .. id, 0, -1)}
+end
+
+local function start_turn(id, name, message)
+  save_step(id, name, {state = 'queued', queue = TASKS})
+  send(TASKS, message)
+end
+
+-- The chord's join: the member that ends last releases the body.
+local function join(id, name, step)
+  drop_step(id, name, step)
+  if redis.call('HINCRBY', task_key(id), 'members', -1) == 0 then
+    local body = redis.call('HMGET', task_key(id), 'body_step', 'body')
+    start_turn(id, body[1], body[2])
+  end
+end
+
+-- `decision` is a JSON object without its first field, the hold's id.
+local function close_hold(id, name, step, decision)
+  if step.state ~= 'held' then return end
+  decision = '{"hold_id":"' .. step.hold .. '",' .. string.sub(decision, 2)
+  redis.call('HSET', 'chordal:decisions', step.hold, decision)
+  redis.call('ZREM', DUE, 'hold|' .. step.hold)
+  redis.call('ZREM', 'chordal:open', step.hold)
+  redis.call('ZREM', 'chordal:open:' .. redis.call('HGET', task_key(id), 'tenant'), step.hold)
+  record(id, '["decided","' .. name .. '",{"decision":' .. decision .. '}]')
+end

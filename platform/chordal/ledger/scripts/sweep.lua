@@ -1,0 +1,41 @@
+-- Acts on what has come due. Returns the entries that need the engine, each put off by a
+-- lease, so that it comes up again if this worker dies before dealing with it.
+local pulse = redis.call('HMGET', 'chordal:pulse', 'last', 'grace')
+local judging = now - (pulse[1] or 0) <= LEASE / 2 and now >= tonumber(pulse[2] or 0)
+
+-- When to look at this worker again, or nothing if its lease has run out.
+local function alive_until(worker)
+  local left = redis.call('PTTL', 'chordal:worker:' .. worker)
+  if left > 0 then return now + left + 1 end
+  if not judging then return now + 500 end
+end
+
+local entries = redis.call('ZRANGE', DUE, 0, now, 'BYSCORE', 'LIMIT', 0, ARGV[1])
+local found = {}
+for _, entry in ipairs(entries) do
+  local kind, first, rest = string.match(entry, '^(%l+)|([^|]*)|?(.*)')
+  local again
+  if kind == 'send' then
+    send(first, rest)
+  elseif kind == 'taken' then
+    again = alive_until(rest)
+    local taken = 'chordal:taken:' .. first .. '|' .. rest
+    while not again and redis.call('LMOVE', taken, first, 'LEFT', 'RIGHT') do end
+  elseif kind == 'step' then
+    local step = load_step(rest, first)
+    if step and step.state == 'running' then
+      local alive = alive_until(step.worker)
+      if alive and now < step.deadline then
+        again = math.min(alive, step.deadline)
+      else
+        again = now + LEASE
+        found[#found + 1] = (alive and 'deadline|' or 'lost|') .. step.token .. string.sub(entry, 5)
+      end
+    end
+  else
+    again = now + LEASE
+    found[#found + 1] = entry
+  end
+  if again then redis.call('ZADD', DUE, again, entry) else redis.call('ZREM', DUE, entry) end
+end
+return {#entries, found}

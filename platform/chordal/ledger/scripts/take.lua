@@ -1,0 +1,17 @@
+-- Acknowledges messages, and moves more from a queue to this worker's own list.
+-- Returns that list's length, then the messages.
+local queue, worker, room = ARGV[1], ARGV[2], tonumber(ARGV[3])
+local taken = 'chordal:taken:' .. queue .. '|' .. worker
+for i = 4, #ARGV do redis.call('LREM', taken, -1, ARGV[i]) end
+
+local reply = {0}
+for _, priority in ipairs({'', '\006\0223', '\006\0226', '\006\0229'}) do -- As kombu names them.
+  while #reply <= room do
+    local message = redis.call('LMOVE', queue .. priority, taken, 'RIGHT', 'LEFT')
+    if not message then break end
+    reply[#reply + 1] = message
+  end
+end
+reply[1] = redis.call('LLEN', taken)
+if reply[1] > 0 then redis.call('ZADD', DUE, 'NX', now + LEASE, 'taken|' .. queue .. '|' .. worker) end
+return reply

@@ -1,0 +1,183 @@
+"""Every change to a task. Each is one script, and safe to repeat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import count
+from secrets import token_hex
+from typing import Any, get_args
+
+from pydantic_core import to_json
+
+from chordal.core import journal
+from chordal.core.call import CallSpec
+from chordal.core.history import Bond
+from chordal.core.hold import Decision, Hold
+from chordal.core.journal import Event
+from chordal.core.task import Scope, Task
+from chordal.ledger.entries import bond_key, decode, encode, events_channel
+from chordal.ledger.link import Link, Part, script
+
+REVOKED_SECONDS = 30 * 24 * 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A worker's right to run a step, while its lease and the step's deadline last."""
+
+    scope: Scope
+    step: str
+    token: str
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where a step goes next: to the queue that runs it, or with a hold to the one that parks it."""
+
+    step: str
+    queue: str
+    """The queue that runs the step, also once a hold has released it."""
+    to: str
+    message: bytes
+    call: CallSpec | None = None
+    timeout: float | None = None
+    hold: Hold | None = None
+
+    def parts(self) -> tuple[Part, ...]:
+        state: dict[str, Any] = {"state": "queued", "queue": self.queue}
+        if self.timeout:
+            state["timeout"] = int(self.timeout * 1000)
+        if hold := self.hold:
+            expires = int(hold.expires_at.timestamp() * 1000)
+            state |= {"state": "asking", "hold": hold.id, "expires": expires}
+        call = self.call.dump() if self.call else b""
+        return to_json(state), call, hold.dump() if hold else b"", self.to, self.message
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """What the submitter reads, and the key at which they read it."""
+
+    key: str
+    value: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Revoked:
+    by: str
+
+
+class Ledger:
+    def __init__(self, link: Link, turn_seconds: float = 900, keep_seconds: int = 86400) -> None:
+        self.link = link
+        self.worker = token_hex(6)
+        self._turn_ms = int(turn_seconds * 1000)
+        self._keep_seconds = keep_seconds
+        self._claims = count()
+
+    def submit(self, task: Task, scope: Scope, started: Status, message: bytes) -> None:
+        """Take a task in and queue its first turn. A full Redis refuses."""
+        admission = self._admission(task, scope, started)
+        self.link(*script("admit", when_full=False), *admission, b"", message, "", "", 0)
+
+    def admit(
+        self, task: Task, scope: Scope, started: Status, deliver: bytes = b""
+    ) -> tuple[Claim, list[Event]] | Revoked | None:
+        """Take in a task whose message has arrived, if it is new, and claim its first turn."""
+        token = self._token()
+        admission = self._admission(task, scope, started)
+        match self.link.run("admit", *admission, deliver, b"", self.worker, token, self._turn_ms):
+            case [b"claimed", [stored, entries]]:
+                return Claim(Scope.load(stored), "1", token), decode(entries)
+            case [b"revoked", by]:
+                return Revoked(by.decode())
+        return None
+
+    def _admission(self, task: Task, scope: Scope, started: Status) -> tuple[Part, ...]:
+        values = {bond: getattr(task.request, bond) for bond in get_args(Bond)}
+        bonds = [bond_key(scope.tenant, bond, value) for bond, value in values.items() if value]
+        data = {"task": task.model_dump(mode="json", exclude_defaults=True)}
+        events = encode([Event(journal.SUBMITTED, "", data)])
+        head = (task.id, scope.dump(), scope.tenant or "", to_json(bonds))
+        return *head, events, task.limits.seconds or 0, started.key, started.value
+
+    def claim_turn(self, task_id: str, step: str) -> tuple[Claim, list[Event]] | None:
+        found = self._claim(task_id, step)
+        return found and (found[0], decode(found[1]))
+
+    def claim_call(self, task_id: str, step: str) -> tuple[Claim, CallSpec] | None:
+        found = self._claim(task_id, step)
+        return found and (found[0], CallSpec.load(found[1]))
+
+    def _claim(self, task_id: str, step: str) -> tuple[Claim, Any] | None:
+        token = self._token()
+        found = self.link.run("claim", task_id, step, self.worker, token, self._turn_ms)
+        return found and (Claim(Scope.load(found[0]), step, token), found[1])
+
+    def _token(self) -> str:
+        return f"{self.worker}-{next(self._claims)}"
+
+    def dispatch(
+        self, claim: Claim, events: Sequence[Event], members: Sequence[Route], body: Route
+    ) -> None:
+        """End a turn with a chord. With no members, its body starts at once."""
+        parts = [part for member in members for part in (member.step, *member.parts())]
+        head = (claim.scope.id, claim.step, claim.token, encode(events))
+        self.link.run("dispatch", *head, body.step, body.message, *parts)
+
+    def requeue(
+        self, claim: Claim, route: Route, events: Sequence[Event] = (), delay: float = 0
+    ) -> None:
+        head = (claim.scope.id, claim.step, claim.token, encode(events))
+        self.link.run("requeue", *head, int(delay * 1000), *route.parts())
+
+    def park(self, task_id: str, step: str) -> None:
+        self.link.run("park", task_id, step)
+
+    def decide(self, hold: Hold, decision: Decision, then: Event | Route) -> Decision | None:
+        """End the held call with a result, or release the step. Returns the decision that
+        stands, or None if the task has left the ledger."""
+        if isinstance(then, Event):
+            action = (encode([then]), b"", b"")
+        else:
+            action = (b"", then.call.dump() if then.call else b"", then.message)
+        fields = decision.model_dump_json(exclude={"hold_id"}, exclude_defaults=True)
+        stands = self.link.run("decide", hold.task_id, hold.step, hold.id, fields, *action)
+        return Decision.load(stands) if stands else None
+
+    def finish_call(self, task_id: str, result: Event) -> None:
+        closing = _closing("the call's result came after all")
+        self.link.run("finish_call", task_id, result.step, encode([result]), closing)
+
+    def finish(
+        self, task_id: str, events: Sequence[Event], status: Status, claim: Claim | None = None
+    ) -> None:
+        head = (task_id, claim.step, claim.token) if claim else (task_id, "", "")
+        tail = (_closing("the task ended"), status.key, status.value, self._keep_seconds)
+        self.link.run("finish", *head, encode(events), *tail)
+
+    def revoke(self, task_id: str, by: str) -> bool:
+        """Mark a task that has yet to be admitted. False if it has been."""
+        return bool(self.link.run("revoke", task_id, by, REVOKED_SECONDS))
+
+    def set_status(self, status: Status) -> None:
+        self.link.pipeline(
+            ("SET", status.key, status.value, "EX", self._keep_seconds),
+            ("PUBLISH", status.key, status.value),
+        )
+
+    def note(self, task_id: str, event: Event) -> None:
+        self.link.run("note", task_id, encode([event]))
+
+    def stream(self, task_id: str, event: Event) -> None:
+        """Tell whoever listens now, and store nothing."""
+        self.link("PUBLISH", events_channel(task_id), b"[0,%b]" % encode([event]))
+
+    def disowned(self, claims: Sequence[Claim]) -> set[str]:
+        """The tokens of the claims that were cancelled, timed out or given to another worker."""
+        parts = [part for claim in claims for part in (claim.scope.id, claim.step, claim.token)]
+        return {token.decode() for token in self.link.run("disowned", *parts)}
+
+
+def _closing(note: str) -> bytes:
+    return to_json({"verdict": "closed", "by": "chordal", "at": datetime.now(UTC), "note": note})

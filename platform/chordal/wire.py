@@ -1,0 +1,137 @@
+"""Celery's messages and results as they lie in Redis (message protocol 2, JSON).
+
+The ledger pushes these from Lua, in the same script as the transition that causes them, so they
+are encoded here and not by Celery. Tests hold them against what Celery itself would write.
+"""
+
+from base64 import b64encode
+from datetime import UTC, datetime
+from itertools import count
+from secrets import token_hex
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from chordal.core.call import CallSpec
+from chordal.core.capability import DEFAULT_POOL, Definition
+from chordal.core.errors import TaskCancelled, TaskFailed
+from chordal.core.hold import Hold
+from chordal.core.journal import step_id
+from chordal.core.task import Outcome, Request, Scope, State
+from chordal.ledger.transitions import Route, Status
+
+TASKS, CAPABILITIES, APPROVALS = "chordal.tasks", "chordal.capabilities", "chordal.approvals"
+RUN, TURN, CALL, HOLD, DELIVER = (
+    f"chordal.{name}" for name in ("run", "turn", "call", "hold", "deliver")
+)
+NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+
+_SENDER, _sent = token_hex(6), count()
+
+
+def queue_of(pool: str) -> str:
+    return CAPABILITIES if pool == DEFAULT_POOL else f"{CAPABILITIES}.{pool}"
+
+
+def envelope(queue: str, headers: dict[str, Any], body: tuple[Any, Any, Any]) -> bytes:
+    """`body` holds the positional arguments, the keyword arguments and the canvas."""
+    properties = {
+        "correlation_id": headers["id"],
+        "delivery_info": {"exchange": "", "routing_key": queue},
+        "body_encoding": "base64",
+        "delivery_tag": f"{_SENDER}-{next(_sent)}",
+    }
+    return to_json(
+        {
+            "body": b64encode(to_json(body)),
+            "content-type": "application/json",
+            "content-encoding": "utf-8",
+            "headers": headers,
+            "properties": properties,
+        }
+    )
+
+
+def run(scope: Scope, request: Request) -> bytes:
+    """The first message of a task that is in the ledger already, and so needs no arguments."""
+    headers = {
+        "task": RUN,
+        "id": scope.id,
+        "root_id": scope.id,
+        "argsrepr": repr((request.text[:100],)),
+        "kwargsrepr": repr(request.model_dump(include={"agent", "model"}, exclude_none=True)),
+        "admitted": True,
+    }
+    return envelope(TASKS, headers | scope.trace, ((), {}, NO_CANVAS))
+
+
+def turn(scope: Scope, step: str) -> Route:
+    return Route(step, TASKS, TASKS, _step(TURN, TASKS, scope, step))
+
+
+def call(scope: Scope, step: str, spec: CallSpec, definition: Definition) -> Route:
+    queue = queue_of(definition.pool)
+    return Route(step, queue, queue, _step(CALL, queue, scope, step, spec), spec, definition.timeout)
+
+
+def held(scope: Scope, route: Route, hold: Hold) -> Route:
+    """The same step, sent to be parked first."""
+    message = _step(HOLD, APPROVALS, scope, route.step, route.call)
+    return Route(route.step, route.queue, APPROVALS, message, route.call, route.timeout, hold)
+
+
+def _step(name: str, queue: str, scope: Scope, step: str, spec: CallSpec | None = None) -> bytes:
+    headers: dict[str, Any] = {
+        "task": name,
+        "id": step_id(scope.id, step + "-hold" * (name == HOLD)),
+        "root_id": scope.root_id or scope.id,
+        "parent_id": scope.id,
+        "argsrepr": repr((scope.id, step)),
+        "kwargsrepr": "{}",
+        **scope.trace,
+    }
+    canvas: dict[str, Any] = NO_CANVAS
+    if spec:
+        # A call is a member of its turn's chord, whose body is the next turn.
+        number, _, position = step.partition(".")
+        body = {"task": TURN, "args": (scope.id, str(int(number) + 1)), "immutable": True}
+        canvas = NO_CANVAS | {"chord": body}
+        headers["group"], headers["group_index"] = step_id(scope.id, number), int(position)
+        # Flower shows this, so it has the arguments' names but not their values.
+        headers["kwargsrepr"] = repr({"capability": spec.capability, "with": [*spec.arguments]})
+    return envelope(queue, headers, ((scope.id, step), {}, canvas))
+
+
+def result_key(task_id: str) -> str:
+    return f"celery-task-meta-{task_id}"
+
+
+def started(task_id: str) -> Status:
+    return _status(task_id, "STARTED", None, None)
+
+
+def finished(task_id: str, outcome: Outcome) -> Status:
+    done = datetime.now(UTC).isoformat()
+    if outcome.state is State.SUCCEEDED:
+        return _status(task_id, "SUCCESS", outcome.result(task_id), done)
+    status, module, kind = (
+        ("REVOKED", "celery.exceptions", "TaskRevokedError")
+        if outcome.state is State.CANCELLED
+        else ("FAILURE", TaskFailed.__module__, TaskFailed.__name__)
+    )
+    error = {"exc_type": kind, "exc_module": module, "exc_message": [outcome.error]}
+    return _status(task_id, status, error, done)
+
+
+def _status(task_id: str, status: str, result: Any, done: str | None) -> Status:
+    meta = {"status": status, "result": result, "traceback": None, "children": []}
+    return Status(result_key(task_id), to_json(meta | {"date_done": done, "task_id": task_id}))
+
+
+def read_result(stored: bytes) -> dict[str, Any] | None:
+    """A task's result, or None while it has none. Raises if it failed or was cancelled."""
+    meta = from_json(stored)
+    if meta["status"] in ("FAILURE", "REVOKED"):
+        error = TaskFailed if meta["status"] == "FAILURE" else TaskCancelled
+        raise error(*meta["result"]["exc_message"])
+    return meta["result"] if meta["status"] == "SUCCESS" else None
