@@ -94,11 +94,9 @@ class Client:
         key, deadline = wire.result_key(task_id), _deadline(timeout)
         with self.stores.queries.listening(key) as wait:
             while True:
-                if stored := wait(_slice(deadline)) or self.stores.ledger.link("GET", key):
-                    if result := wire.read_result(stored):
-                        return result
-                elif outcome := self.task(task_id).outcome:  # The result has expired.
-                    return outcome.result(task_id)
+                told = wait(_slice(deadline))
+                if result := wire.read_result(told) if told else self.stores.result(task_id):
+                    return result
                 _check(deadline, task_id)
 
     def events(self, task_id: str, after: int = 0, timeout: float | None = None) -> Iterator[Event]:
@@ -143,7 +141,9 @@ class Client:
         self, hold_id: str, verdict: Verdict, by: str | None = None, **details: Any
     ) -> Decision:
         """`verdict` is approved, denied or answered. Takes `arguments`, `value` and `note`."""
-        return holds.decide(self.stores, verdict, {"hold_id": hold_id, "by": by or self.user} | details)
+        return holds.decide(
+            self.stores, verdict, {"hold_id": hold_id, "by": by or self.user} | details
+        )
 
     def approve(self, hold_id: str, by: str | None = None, **details: Any) -> Decision:
         return self.decide(hold_id, "approved", by, **details)

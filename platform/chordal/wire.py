@@ -33,8 +33,12 @@ def queue_of(pool: str) -> str:
     return CAPABILITIES if pool == DEFAULT_POOL else f"{CAPABILITIES}.{pool}"
 
 
-def envelope(queue: str, headers: dict[str, Any], body: tuple[Any, Any, Any]) -> bytes:
-    """`body` holds the positional arguments, the keyword arguments and the canvas."""
+def pool_of(queue: str) -> str:
+    return queue.removeprefix(CAPABILITIES).lstrip(".") or DEFAULT_POOL
+
+
+def envelope(queue: str, headers: dict[str, Any], body: bytes) -> bytes:
+    """`body` is a JSON array: the positional arguments, the keyword arguments and the canvas."""
     properties = {
         "correlation_id": headers["id"],
         "delivery_info": {"exchange": "", "routing_key": queue},
@@ -43,7 +47,7 @@ def envelope(queue: str, headers: dict[str, Any], body: tuple[Any, Any, Any]) ->
     }
     return to_json(
         {
-            "body": b64encode(to_json(body)),
+            "body": b64encode(body),
             "content-type": "application/json",
             "content-encoding": "utf-8",
             "headers": headers,
@@ -62,7 +66,7 @@ def run(scope: Scope, request: Request) -> bytes:
         "kwargsrepr": repr(request.model_dump(include={"agent", "model"}, exclude_none=True)),
         "admitted": True,
     }
-    return envelope(TASKS, headers | scope.trace, ((), {}, NO_CANVAS))
+    return envelope(TASKS, headers | scope.trace, to_json(((), {}, NO_CANVAS)))
 
 
 def turn(scope: Scope, step: str) -> Route:
@@ -71,7 +75,9 @@ def turn(scope: Scope, step: str) -> Route:
 
 def call(scope: Scope, step: str, spec: CallSpec, definition: Definition) -> Route:
     queue = queue_of(definition.pool)
-    return Route(step, queue, queue, _step(CALL, queue, scope, step, spec), spec, definition.timeout)
+    return Route(
+        step, queue, queue, _step(CALL, queue, scope, step, spec), spec, definition.timeout
+    )
 
 
 def held(scope: Scope, route: Route, hold: Hold) -> Route:
@@ -99,7 +105,7 @@ def _step(name: str, queue: str, scope: Scope, step: str, spec: CallSpec | None 
         headers["group"], headers["group_index"] = step_id(scope.id, number), int(position)
         # Flower shows this, so it has the arguments' names but not their values.
         headers["kwargsrepr"] = repr({"capability": spec.capability, "with": [*spec.arguments]})
-    return envelope(queue, headers, ((scope.id, step), {}, canvas))
+    return envelope(queue, headers, to_json(((scope.id, step), {}, canvas)))
 
 
 def result_key(task_id: str) -> str:

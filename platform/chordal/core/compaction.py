@@ -58,7 +58,12 @@ def fit(history: Sequence[Message], own: Sequence[Message], budget: int) -> list
         while longest > KEPT_CHARS and size(latest) > room:
             longest = max(KEPT_CHARS, longest * 3 // 4)
             latest = [_cut(message, longest) for message in latest]
-    kept = [*groups[dropped : len(earlier)], [prompt], *groups[max(dropped, len(earlier)) :], latest]
+    kept = [
+        *groups[dropped : len(earlier)],
+        [prompt],
+        *groups[max(dropped, len(earlier)) :],
+        latest,
+    ]
     return [message for group in kept for message in group]
 
 

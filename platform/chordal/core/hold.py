@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 from secrets import token_hex
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import StringConstraints
+from pydantic import StringConstraints, model_validator
 
 from chordal.core.call import Arguments
 from chordal.core.record import Record
@@ -59,6 +59,14 @@ class Decision(Record):
     """The edited arguments. The hold keeps the model's own."""
     value: Any = None
     note: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_verdict(self) -> Self:
+        if self.arguments is not None and self.verdict != "approved":
+            raise ValueError("only an approval takes `arguments`")
+        if (self.value is not None) != (self.verdict == "answered"):
+            raise ValueError("an answer needs a `value`, and nothing else takes one")
+        return self
 
     def repeats(self, other: "Decision") -> bool:
         mine = (self.verdict, self.arguments, self.value)

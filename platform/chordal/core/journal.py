@@ -1,10 +1,7 @@
 """The journal: a task's events, in order. All that is known of a task follows from them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
-
-from pydantic_core import from_json, to_json
 
 FORMAT = 1
 """The version of the ledger's keys and of the events below."""
@@ -32,16 +29,8 @@ class Event:
     at: float = 0.0
     """Seconds since the epoch on Redis's clock. The ledger sets it."""
 
-    def dump(self) -> bytes:
-        """Without the time, which the ledger puts in front."""
-        return to_json({"type": self.type, "step": self.step, "data": self.data})
-
     def plain(self) -> dict[str, Any]:
         return {"at": self.at, "type": self.type, "step": self.step, "data": self.data}
-
-
-def load_events(stored: Iterable[bytes]) -> list[Event]:
-    return [Event(**event) for event in from_json(b"[%b]" % b",".join(stored))]
 
 
 def call_step(turn: int, position: int) -> str:

@@ -75,7 +75,7 @@ class Scope(Record):
 
 
 class Task(Record):
-    id: str
+    id: Name
     request: Request
     agent: Agent = Agent()
     """The definition that the task started with, and keeps."""

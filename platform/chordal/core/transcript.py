@@ -41,7 +41,9 @@ def exchange(progress: Progress) -> list[Message]:
             messages.append(event.data["message"])
             for position, call in enumerate(event.data["message"].get("tool_calls", ())):
                 step = f"{event.step}.{position}"
-                content = edits.get(step, "") + _shown(step, progress.results.get(step, _UNFINISHED))
+                content = edits.get(step, "") + _shown(
+                    step, progress.results.get(step, _UNFINISHED)
+                )
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": content})
     return messages
 

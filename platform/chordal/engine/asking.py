@@ -24,7 +24,7 @@ def compose(stores: Stores, progress: Progress, model: str, budget: int | None) 
     tools = [item.tool for item in stores.catalog.definitions([*progress.offered.values()])]
     opening, own = transcript.opening(progress), transcript.exchange(progress)
     earlier = stores.earlier(progress, "conversation", CONVERSATION_TASKS)
-    history = transcript.conversation(earlier or ())
+    history = transcript.conversation(earlier)
     if budget:
         rest = compaction.fit(history, own, budget - compaction.size([opening, tools]))
     else:
@@ -65,7 +65,9 @@ class Asking:
         def on_text(text: str) -> None:
             if stopped.is_set():
                 raise TaskCancelled
-            self._stores.ledger.stream(task.id, Event(journal.TEXT, str(turn.number), {"text": text}))
+            self._stores.ledger.stream(
+                task.id, Event(journal.TEXT, str(turn.number), {"text": text})
+            )
 
         start = time.monotonic()
         try:
@@ -87,7 +89,9 @@ class Asking:
 
     def _offer_pager(self, turn: Turn) -> None:
         progress, pager = turn.progress, transcript.PAGER
-        if pager not in progress.offered and any(map(transcript.is_paged, progress.results.values())):
+        if pager not in progress.offered and any(
+            map(transcript.is_paged, progress.results.values())
+        ):
             definition = self._stores.catalog.current().capability(pager)
             turn.record(journal.OFFERED, {"capabilities": {pager: definition.hash}})
 

@@ -18,7 +18,12 @@ MAX_CALLS = 2000
 
 
 def holding(
-    scope: Scope, step: str, spec: CallSpec, definition: Definition, policy: Policy, **fields: object
+    scope: Scope,
+    step: str,
+    spec: CallSpec,
+    definition: Definition,
+    policy: Policy,
+    **fields: object,
 ) -> Route:
     """The route of a call that must wait for a person."""
     call = {"capability": spec.capability, "arguments": spec.arguments}

@@ -15,7 +15,8 @@ from chordal.ledger.transitions import Claim
 def prepare(stores: Stores, task_id: str, request: Request) -> Task:
     """Bind a request to its agent's current definition. Raises if it names what isn't there."""
     catalog = stores.catalog.current()
-    task = Task(id=task_id, request=request, agent=catalog.agent(request.agent))
+    fields = {"id": task_id, "request": request, "agent": catalog.agent(request.agent)}
+    task = Task.parse(fields, "The task")
     if catalog.published:
         for name in task.named:
             catalog.capability(name)
@@ -73,5 +74,5 @@ def cancel(stores: Stores, task_id: str, by: str) -> State:
     try:
         return stores.task(task_id).state
     except NotFound:
-        stores.ledger.link("DEL", f"chordal:revoked:{task_id}")
+        stores.ledger.unrevoke(task_id)
         raise

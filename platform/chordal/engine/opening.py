@@ -16,12 +16,14 @@ from chordal.core.task import State, Task
 from chordal.engine.moves import Move, Wait
 from chordal.engine.stores import Stores
 
+NEIGHBOURS = 20
+"""How far back to look among the tasks that share a key or a conversation."""
 logger = logging.getLogger(__name__)
 
 
 def patiently(progress: Progress) -> Wait:
     """A wait that grows with the time waited, so that long waits cost little."""
-    return Wait(min(10, max(0.05, (time.time() - progress.events[-1].at) / 10)))
+    return Wait(min(10, max(0.05, (time.time() - progress.created) / 10)))
 
 
 class Opening:
@@ -47,10 +49,12 @@ class Opening:
 
     def _behind_others(self, progress: Progress) -> Move | None:
         try:
-            twins = self._stores.earlier(progress, "idempotency_key", 1)
-            if twins and (outcome := twins[0].outcome):
-                return outcome.replace(original=outcome.original or twins[0].task.id)
-            if twins is not None and self._stores.earlier(progress, "conversation", 1) is not None:
+            if twins := self._stores.earlier(progress, "idempotency_key", NEIGHBOURS):
+                if outcome := twins[0].outcome:
+                    return outcome.replace(original=outcome.original or twins[0].task.id)
+            elif all(
+                task.outcome for task in self._stores.earlier(progress, "conversation", NEIGHBOURS)
+            ):
                 return None
         except Unavailable as error:
             logger.warning("Task %s waits for the archive. %s", progress.task.id, error)
@@ -76,7 +80,9 @@ class Opening:
     def _choose(self, task: Task, catalog: Catalog) -> list[str]:
         named = task.named
         if len(named) > MAX_OFFERED:
-            raise InvalidInput(f"The task names {len(named)} capabilities; the limit is {MAX_OFFERED}.")
+            raise InvalidInput(
+                f"The task names {len(named)} capabilities; the limit is {MAX_OFFERED}."
+            )
         if not (count := min(task.search, MAX_OFFERED - len(named))):
             return list(named)
 

@@ -23,7 +23,7 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
     token, step, task_id = subject.split("|", 2)
     found, progress = stores.queries.step(task_id, step), stores.queries.task(task_id)
     if not found or not progress or (journal.is_call(step) and not found[1]):
-        return
+        return None
     scope, spec = found
     claim = Claim(scope, step, token)
     reason = "its worker was lost" if cause == "lost" else "it passed its deadline"
@@ -49,7 +49,9 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
     if earlier + 1 >= MAX_ATTEMPTS:
         what = f"The call of {spec.capability}" if spec else f"Turn {step}"
         error = f"{what} was tried {MAX_ATTEMPTS} times, and each time {reason}."
-        return lifecycle.finish(stores, task_id, progress.ending(State.FAILED, error=error), [], claim)
+        return lifecycle.finish(
+            stores, task_id, progress.ending(State.FAILED, error=error), [], claim
+        )
     # Spread out, so that a step which kills its worker doesn't take the same others with it.
     return stores.ledger.requeue(claim, route, events, delay=random.uniform(0, 2 * earlier))
 

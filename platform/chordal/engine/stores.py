@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
+from typing import Any
 
+from chordal import wire
 from chordal.core.errors import NotFound
 from chordal.core.history import Bond, History
 from chordal.core.hold import Decision, Hold
@@ -46,19 +48,23 @@ class Stores:
             return found
         raise NotFound(f"No hold has the id {hold_id!r}.")
 
-    def earlier(self, progress: Progress, bond: Bond, limit: int) -> list[Progress] | None:
-        """The last tasks before this one that share its value, oldest first; or None while one
-        of them has yet to finish."""
+    def result(self, task_id: str) -> dict[str, Any] | None:
+        """What the submitter gets, or None so far. Raises if it failed or was cancelled."""
+        if stored := self.ledger.link("GET", wire.result_key(task_id)):
+            return wire.read_result(stored)
+        outcome = self.task(task_id).outcome  # Celery's copy has expired.
+        return outcome.result(task_id) if outcome else None
+
+    def earlier(self, progress: Progress, bond: Bond, limit: int) -> list[Progress]:
+        """The last tasks before this one that share its value, oldest first."""
         request = progress.task.request
         if not (value := getattr(request, bond)):
             return []
         bonded = self.queries.bonded(request.tenant, bond, value)
-        ahead = bonded[: bonded.index(progress.task.id)] if progress.task.id in bonded else []
-        live = []
-        for task in filter(None, map(self.queries.task, reversed(ahead[-limit:]))):
-            if not task.outcome:
-                return None
-            live.append(task)
+        ahead = takewhile(lambda task_id: task_id != progress.task.id, bonded)
+        live = list(filter(None, map(self.queries.task, [*ahead][-limit:])))
         archived = self.archive.earlier(request.tenant, bond, value, progress.created, limit)
-        by_id = {task.task.id: task for task in (*archived, *live)}
+        by_id = {
+            task.task.id: task for task in (*live, *archived) if task.created < progress.created
+        }
         return sorted(by_id.values(), key=lambda task: task.created)[-limit:]

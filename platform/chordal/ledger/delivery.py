@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from chordal.ledger.link import Command, Full, Link, script
 
@@ -9,6 +10,13 @@ PRIORITIES = ("", "\x06\x163", "\x06\x166", "\x06\x169")
 """What kombu appends to a queue's name for each band of priorities, highest first."""
 WAIT_SECONDS = 0.1
 """Redis can wait on one list only, so this is how often the lower priorities are looked at."""
+
+
+class Batch(NamedTuple):
+    messages: list[bytes]
+    taken: int
+    """How many messages this worker has from the queue, by Redis's count."""
+    drained: bool
 
 
 class Delivery:
@@ -19,21 +27,19 @@ class Delivery:
     def _taken_key(self, queue: str) -> str:
         return f"chordal:taken:{queue}|{self._worker}"
 
-    def take(
-        self, queue: str, room: int, acks: Sequence[bytes], wait: bool
-    ) -> tuple[list[bytes], int]:
-        """Up to `room` messages, and how many this worker then has by Redis's count."""
+    def take(self, queue: str, room: int, acks: Sequence[bytes], wait: bool) -> Batch:
+        """Acknowledge, and take up to `room` messages. With `wait`, wait a moment for the first."""
         head: Command = (*script("take"), queue, self._worker)
-        if wait:
+        if wait and room:
             move = ("BLMOVE", queue, self._taken_key(queue), "RIGHT", "LEFT", WAIT_SECONDS)
             try:
                 first, (count, *more) = self._link.pipeline(move, (*head, room - 1, *acks))
             except Full:  # BLMOVE is refused then, but the script is not.
                 time.sleep(WAIT_SECONDS)
             else:
-                return [first, *more] if first else more, count
+                return Batch([first, *more] if first else more, count, len(more) < room - 1)
         count, *messages = self._link(*head, room, *acks)
-        return messages, count
+        return Batch(messages, count, len(messages) < room)
 
     def taken(self, queue: str) -> list[bytes]:
         return list(self._link("LRANGE", self._taken_key(queue), 0, -1))

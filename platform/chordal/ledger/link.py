@@ -53,7 +53,7 @@ class _Connection:
         self._reader = hiredis.Reader(notEnoughData=self)
 
     def exchange(self, commands: Sequence[Command]) -> list[Any]:
-        self._socket.sendall(b"".join(map(hiredis.pack_command, commands)))
+        self._socket.sendall(b"".join(map(hiredis.pack_command, commands)))  # type: ignore[arg-type]
         replies: list[Any] = []
         while len(replies) < len(commands):
             if (reply := self._reader.gets()) is not self:
@@ -79,7 +79,9 @@ class Link:
                 url, protocol=2, socket_connect_timeout=3, socket_timeout=READ_SECONDS
             )
         except ValueError:
-            raise InvalidInput("CHORDAL_REDIS_URL is not redis://[:PASSWORD@]HOST:PORT/DB") from None
+            raise InvalidInput(
+                "CHORDAL_REDIS_URL is not redis://[:PASSWORD@]HOST:PORT/DB"
+            ) from None
         self._idle: list[_Connection] = []
 
     def __call__(self, *command: Part) -> Any:

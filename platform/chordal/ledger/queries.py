@@ -75,7 +75,7 @@ class Queries:
     def listening(self, channel: str) -> Iterator[Callable[[float], bytes | None]]:
         """Yields a function that waits for a message. It also returns, with None, once the
         subscription stands and after a break, which are the moments to look at the state again."""
-        subscription = redis.Redis(connection_pool=self.link.pool).pubsub()  # type: ignore[no-untyped-call]
+        subscription = redis.Redis(connection_pool=self.link.pool).pubsub()
 
         def wait(seconds: float) -> bytes | None:
             try:

@@ -32,7 +32,7 @@ class Claim:
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Where a step goes next: to the queue that runs it, or with a hold to the one that parks it."""
+    """Where a step goes next: to be run, or with a hold to be parked."""
 
     step: str
     queue: str
@@ -101,6 +101,9 @@ class Ledger:
         head = (task.id, scope.dump(), scope.tenant or "", to_json(bonds))
         return *head, events, task.limits.seconds or 0, started.key, started.value
 
+    def attach(self, task_id: str, deliver: bytes) -> None:
+        self.link.run("attach", task_id, deliver)
+
     def claim_turn(self, task_id: str, step: str) -> tuple[Claim, list[Event]] | None:
         found = self._claim(task_id, step)
         return found and (found[0], decode(found[1]))
@@ -159,6 +162,9 @@ class Ledger:
     def revoke(self, task_id: str, by: str) -> bool:
         """Mark a task that has yet to be admitted. False if it has been."""
         return bool(self.link.run("revoke", task_id, by, REVOKED_SECONDS))
+
+    def unrevoke(self, task_id: str) -> None:
+        self.link("DEL", f"chordal:revoked:{task_id}")
 
     def set_status(self, status: Status) -> None:
         self.link.pipeline(

@@ -18,7 +18,7 @@ for _, entry in ipairs(entries) do
   if kind == 'send' then
     send(first, rest)
   elseif kind == 'taken' then
-    again = alive_until(rest)
+    again = not judging and now + 500
     local taken = 'chordal:taken:' .. first .. '|' .. rest
     while not again and redis.call('LMOVE', taken, first, 'LEFT', 'RIGHT') do end
   elseif kind == 'step' then

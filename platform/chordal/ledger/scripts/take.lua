@@ -13,5 +13,10 @@ for _, priority in ipairs({'', '\006\0223', '\006\0226', '\006\0229'}) do -- As 
   end
 end
 reply[1] = redis.call('LLEN', taken)
-if reply[1] > 0 then redis.call('ZADD', DUE, 'NX', now + LEASE, 'taken|' .. queue .. '|' .. worker) end
+-- The list goes back unless this script keeps running: a worker that is alive but stuck must not
+-- sit on messages. What it has claimed stays its own, so their return does no harm.
+local lease = 'taken|' .. queue .. '|' .. worker
+if reply[1] > 0 and (redis.call('ZSCORE', DUE, lease) or 0) - now < LEASE - 1000 then
+  redis.call('ZADD', DUE, now + LEASE, lease)
+end
 return reply

@@ -1,0 +1,3 @@
+from chordal_workers.console import main
+
+main()

@@ -1,0 +1,142 @@
+"""The Celery app, and how a Celery worker comes to carry a Chordal one."""
+
+import atexit
+import logging
+import os
+import resource
+import socket
+import ssl
+import sys
+import warnings
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any
+
+from celery import Celery, bootsteps, signals
+from celery.exceptions import SecurityWarning
+from kombu import Exchange, Queue
+
+from chordal import wire
+from chordal.core.errors import ChordalError
+from chordal.settings import Settings
+from chordal_workers import control, tasks, transport
+from chordal_workers.pool import Pool
+from chordal_workers.worker import Worker
+
+CONCURRENCY = {"tasks": 500, "capabilities": 32, "approvals": 8}
+"""How many messages a worker of each pool handles at once."""
+logger = logging.getLogger(__name__)
+
+
+def create_app(settings: Settings) -> Celery:
+    transport.install()
+    url = settings.redis_url or ""
+    # Celery prefers these to any setting, and they may be meant for the user's own app.
+    for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
+        os.environ.pop(f"CELERY_{name}", None)
+    app = Celery("chordal", fixups=[])
+    names = (wire.TASKS, wire.CAPABILITIES, wire.APPROVALS)
+    app.conf.update(
+        broker_url=url,
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        result_backend_always_retry=True,
+        result_backend_thread_safe=True,
+        task_acks_late=True,
+        task_publish_retry_policy={"max_retries": None, "interval_max": 1},
+        task_queues=[Queue(name, Exchange(name), name) for name in names],
+        task_routes={name: {"queue": queue} for name, queue in tasks.ROUTES.items()},
+        worker_concurrency=64,
+        worker_disable_rate_limits=True,
+        worker_enable_prefetch_count_reduction=False,
+        worker_pool=Pool,
+        worker_redirect_stdouts=False,
+        result_backend=url,
+    )
+    if url.startswith("rediss:") and "ssl_cert_reqs" not in url:
+        verified = {"ssl_cert_reqs": ssl.CERT_REQUIRED}
+        app.conf.update(broker_use_ssl=verified, redis_backend_use_ssl=verified)
+    worker = Worker(settings)
+    tasks.register(app, worker)
+    _carry(app, worker)
+    return app
+
+
+def _carry(app: Celery, worker: Worker) -> None:
+    class Chordal(bootsteps.Step):
+        def __init__(self, parent: Any, **options: Any) -> None:
+            super().__init__(parent, **options)
+            parent.pool_cls = Pool  # Whatever --pool says: the others can't abandon a step.
+            for name in ("chordal", "chordal_workers"):
+                logging.getLogger(name).setLevel(min(logging.INFO, parent.loglevel or logging.INFO))
+            _allow_more_files()
+            try:
+                worker.start(list(app.amqp.queues.consume_from), parent.concurrency)
+            except ChordalError as error:
+                worker.cleanup.close()
+                sys.exit(f"Error: {error}")
+            assert isinstance(parent._conninfo.transport, transport.Transport)
+            transport.Channel.intake_for = staticmethod(worker.intakes.get)
+            Pool.drain = staticmethod(worker.drain)
+            control.register(worker)
+            signals.worker_shutting_down.connect(lambda **_: worker.stop_taking(), weak=False)
+            signals.worker_shutdown.connect(lambda **_: worker.close(), weak=False)
+            signals.worker_ready.connect(_announce, weak=False)
+
+    class Introduce(bootsteps.Step):
+        def __init__(self, parent: Any, **options: Any) -> None:
+            super().__init__(parent, **options)
+            worker.consumer = parent
+
+    def _announce(**_: Any) -> None:
+        logger.info("The worker for %s is ready.", ", ".join(worker.intakes))
+
+    app.steps["worker"].add(Chordal)
+    app.steps["consumer"].add(Introduce)
+
+
+def _allow_more_files() -> None:
+    """Each running turn has a connection to the model, and at times one to Redis."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))
+
+
+def serve(
+    settings: Settings,
+    kind: str,
+    concurrency: int | None = None,
+    pool: str = "default",
+    events: bool = False,
+) -> int:
+    """Run a worker of one kind (tasks, capabilities or approvals) until it is told to stop."""
+    queue = wire.queue_of(pool) if kind == "capabilities" else f"chordal.{kind}"
+    warnings.filterwarnings("ignore", category=SecurityWarning)  # About pickle, which is off.
+    celery_worker = create_app(settings).Worker(
+        queues=[queue],
+        concurrency=concurrency or CONCURRENCY[kind],
+        hostname=f"{queue.removeprefix('chordal.')}-{os.getpid()}@{socket.gethostname()}",
+        task_events=events,
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+    )
+    celery_worker.start()
+    return int(celery_worker.exitcode or 0)
+
+
+@cache
+def default_app() -> Celery:
+    """For Celery's own commands. Without CHORDAL_REDIS_URL it joins the embedded Redis."""
+    try:
+        settings = Settings.load()
+        if not settings.redis_url:
+            from chordal_workers.embedded import join
+
+            stack = ExitStack()
+            atexit.register(stack.close)
+            url = stack.enter_context(join(settings, workers=False))
+            settings = settings.model_copy(update={"redis_url": url})
+    except ChordalError as error:
+        sys.exit(f"Error: {error}")
+    return create_app(settings)

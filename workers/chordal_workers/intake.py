@@ -1,0 +1,88 @@
+"""Takes one queue's messages, never more than can run at once."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from chordal.ledger.delivery import Delivery
+from chordal_workers.pool import Job, Threads
+
+logger = logging.getLogger(__name__)
+
+
+class Intake:
+    def __init__(self, queue: str, limit: int, delivery: Delivery, threads: Threads) -> None:
+        self.queue = queue
+        self.last_answer = 0.0
+        """When Redis last answered this intake, on the monotonic clock."""
+        self._limit = limit
+        self._delivery = delivery
+        self._threads = threads
+        self._handle: Callable[[bytes], None]
+        self._open = self._closing = False
+        self._mine: Counter[bytes] = Counter()
+        self._count = 0
+        self._handled: SimpleQueue[bytes] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=f"intake {queue}", daemon=True)
+
+    def open(self, handle: Callable[[bytes], None]) -> None:
+        self._handle, self._open = handle, True
+        if not self._thread.ident:
+            self._thread.start()
+
+    def pause(self) -> None:
+        self._open = False
+
+    def close(self) -> None:
+        self._closing = True
+
+    def join(self) -> None:
+        """After `close`: returns once every message taken has been handled and acknowledged."""
+        if self._thread.ident:
+            self._thread.join()
+
+    def _run(self) -> None:
+        drained = False
+        acks: list[bytes] = []
+        while self._count or not self._closing:
+            self._collect(acks, wait=not self._room(acks))
+            try:
+                drained = self._take(acks, wait=drained)
+            except Exception:
+                logger.exception("Can't take messages from %s", self.queue)
+                time.sleep(1)
+
+    def _room(self, acks: list[bytes]) -> int:
+        taking = self._open and not self._closing
+        return max(0, self._limit - self._count + len(acks)) if taking else 0
+
+    def _collect(self, acks: list[bytes], wait: bool) -> None:
+        with suppress(Empty):
+            if wait:
+                acks.append(self._handled.get(timeout=0.25))
+        while not self._handled.empty():
+            acks.append(self._handled.get())
+
+    def _take(self, acks: list[bytes], wait: bool) -> bool:
+        batch = self._delivery.take(self.queue, self._room(acks), acks, wait)
+        self.last_answer = time.monotonic()
+        self._count -= len(acks)
+        while acks:
+            message = acks.pop()
+            if left := self._mine.pop(message) - 1:
+                self._mine[message] = left
+        for message in batch.messages:
+            self._start(message)
+        if batch.taken > self._count:  # A reply was lost, with messages that are in our list.
+            for message in (Counter(self._delivery.taken(self.queue)) - self._mine).elements():
+                self._start(message)
+        return batch.drained
+
+    def _start(self, message: bytes) -> None:
+        self._threads.submit(Job(message, self._handle, self._handled.put))
+        self._mine[message] += 1
+        self._count += 1

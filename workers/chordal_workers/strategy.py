@@ -1,0 +1,64 @@
+"""How a message becomes a running task.
+
+Celery's request and tracer cost more than a step's own work. They exist to send events and
+signals, so a step skips them while nobody listens to those.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery import signals
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from celery.worker.strategy import default
+
+from chordal.core.errors import ChordalError
+
+Handler = Callable[..., None]
+
+
+def is_watched(consumer: Any) -> bool:
+    """Whether task events are on, as they are once Flower has asked for them."""
+    events = consumer.event_dispatcher
+    return bool(events and events.enabled and (not events.groups or "task" in events.groups))
+
+
+def strategy(task: Any, app: Any, consumer: Any) -> Handler:
+    stock = default(task, app, consumer)
+    shortcut = getattr(task, "shortcut", None)
+    listeners = (signals.task_prerun, signals.task_postrun)
+
+    def handle(message: Any, body: Any, _ack: Any, _reject: Any, callbacks: Any) -> None:
+        headers = message.headers
+        if headers.get("eta") and _put_off(task.worker, message):
+            return
+        if (
+            shortcut
+            and body is None
+            and not (headers.get("expires") or headers.get("stamped_headers"))
+            and not (is_watched(consumer) or any(signal.receivers for signal in listeners))
+        ):
+            # A refused request is refused again below, where Celery stores the failure.
+            with suppress(ChordalError):
+                shortcut(message)
+                return
+        stock(message, body, _nothing, _nothing, callbacks)
+
+    return handle
+
+
+def _put_off(worker: Any, message: Any) -> bool:
+    """A countdown waits in the ledger, not in a worker's memory."""
+    eta = maybe_make_aware(maybe_iso8601(message.headers["eta"])).timestamp()
+    message.headers["eta"] = None
+    if eta <= time.time():
+        return False
+    queue = message.delivery_info["routing_key"]
+    worker.stores.due.send(queue, json.dumps(message._raw).encode(), eta)
+    return True
+
+
+def _nothing(*_: object) -> None:
+    pass

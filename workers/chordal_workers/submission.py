@@ -1,0 +1,87 @@
+"""`chordal.run` as a stock Celery client sends it, and its ending as Celery expects it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from celery.exceptions import Ignore
+from kombu.utils.json import dumps
+from pydantic_core import to_json
+
+from chordal import wire
+from chordal.core.errors import TaskCancelled, TaskFailed
+from chordal.core.task import Request
+from chordal.engine import lifecycle
+from chordal_workers.worker import Worker
+
+_KEPT_HEADERS = ("id", "root_id", "parent_id", "group", "group_index", "stamped_headers", "stamps")
+_TRACE_HEADERS = ("traceparent", "tracestate")
+
+
+def arrive(
+    worker: Worker,
+    headers: Mapping[str, Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    watched: bool,
+) -> None:
+    """`headers` includes the message's canvas: its callbacks, errbacks, chain and chord."""
+    task_id = headers["id"]
+    awaited = watched or any(map(headers.get, wire.NO_CANVAS))
+    deliver = _delivery(headers) if awaited else b""
+    if headers.get("admitted"):
+        if deliver:
+            worker.stores.ledger.attach(task_id, deliver)
+        return worker.turns.take(task_id, "1")
+    task = lifecycle.prepare(worker.stores, task_id, request_from(args, kwargs))
+    trace = {name: headers[name] for name in _TRACE_HEADERS if headers.get(name)}
+    return worker.turns.start(
+        task, lifecycle.scope_of(task, headers.get("root_id"), trace), deliver
+    )
+
+
+def request_from(args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
+    """A chain or chord puts the previous result before the task's own prompt, if it has one."""
+    parts = [kwargs.get("prompt"), *map(_as_text, reversed(args))]
+    if all(isinstance(part, str | None) for part in parts):
+        kwargs = kwargs | {"prompt": "\n\n".join(filter(None, parts)) or None}
+    return Request.parse(kwargs, wire.RUN)
+
+
+def _as_text(value: Any) -> str | None:
+    value = [*map(_output, value)] if isinstance(value, list) else _output(value)
+    return value if isinstance(value, str | None) else to_json(value, fallback=str).decode()
+
+
+def _output(value: Any) -> Any:
+    is_result = isinstance(value, dict) and value.keys() == {"id", "output", "turns", "usage"}
+    return value["output"] if is_result else value
+
+
+def _delivery(headers: Mapping[str, Any]) -> bytes:
+    kept = {name: headers.get(name) for name in (*_KEPT_HEADERS, *_TRACE_HEADERS)}
+    canvas = {name: headers.get(name) for name in wire.NO_CANVAS}
+    kept = {name: value for name, value in kept.items() if value is not None}
+    kept |= {"task": wire.DELIVER, "shadow": wire.RUN}
+    return wire.envelope(wire.TASKS, kept, dumps(((time.time(),), {}, canvas)).encode())
+
+
+def deliver(worker: Worker, task: Any, started: float) -> dict[str, Any] | None:
+    """Return or raise under the task's own id, so that Celery fires what was attached to it."""
+    request = task.request
+
+    def tell_flower(type: str, **fields: Any) -> None:
+        if events := worker.consumer.event_dispatcher:
+            events.send(type, uuid=request.id, **fields)
+
+    try:
+        result = worker.stores.result(request.id)
+    except TaskCancelled as error:
+        tell_flower("task-revoked", terminated=True, signum=None, expired=False)
+        task.backend.mark_as_revoked(request.id, str(error), request=request, store_result=False)
+        raise Ignore from None
+    except TaskFailed as error:
+        tell_flower("task-failed", exception=repr(error), traceback=None)
+        raise
+    tell_flower("task-succeeded", result=repr(result)[:1024], runtime=time.time() - started)
+    return result

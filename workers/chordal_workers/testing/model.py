@@ -1,0 +1,160 @@
+"""A scripted model, served over real HTTP on loopback."""
+
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An HTTP error in place of a reply."""
+
+    status: int
+    message: str = "scripted error"
+    code: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def call(name: str, /, **arguments: Any) -> Json:
+    """A call for a script. A list of them is a turn's parallel calls."""
+    return {"type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+
+
+def results(request: Json) -> list[str]:
+    """The results of the latest turn's calls, in order."""
+    found: list[str] = []
+    for message in reversed(request["messages"]):
+        if message["role"] != "tool":
+            break
+        found.insert(0, message["content"])
+    return found
+
+
+def echo(request: Json) -> str:
+    """A reply that repeats the latest results, or else the prompt."""
+    return " | ".join(results(request)) or str(request["messages"][-1]["content"])
+
+
+class ScriptedModel:
+    """Replies depend on the request alone, so a repeated turn gets the same one.
+
+    A reply is text, a `call`, a list of calls, a whole message, a `Refusal`, or a function from
+    the request to one of those. Where no script has a reply, it is `echo`.
+    """
+
+    def __init__(self) -> None:
+        self.requests: list[Json] = []
+        self.default: Any = echo
+        self._scripts: dict[str, tuple[Any, ...]] = {}
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.answer = self._answer
+        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def script(self, prompt: str, *replies: Any) -> str:
+        """Set the replies, one a turn, to tasks whose prompt contains this text. Returns it."""
+        self._scripts[prompt] = replies
+        return prompt
+
+    def seen(self, prompt: str) -> list[Json]:
+        """The requests that had this text in a user message."""
+        return [request for request in self.requests if self._position(request, prompt) is not None]
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    @staticmethod
+    def _position(request: Json, prompt: str) -> int | None:
+        for position in reversed(range(len(request["messages"]))):
+            message = request["messages"][position]
+            if message["role"] == "user" and prompt in message["content"]:
+                return position
+        return None
+
+    def _answer(self, request: Json) -> Any:
+        self.requests.append(request)
+        reply = self.default
+        found = [
+            (self._position(request, prompt), len(prompt), prompt) for prompt in [*self._scripts]
+        ]
+        if matches := [match for match in found if match[0] is not None]:
+            position, _, prompt = max(matches)
+            turn = sum(message["role"] == "assistant" for message in request["messages"][position:])
+            reply = next(iter(self._scripts[prompt][turn:]), reply)
+        return reply(request) if callable(reply) else reply
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+    answer: Callable[[Json], Any]
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # Tests kill workers in mid-request.
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: _Server
+
+    def do_POST(self) -> None:
+        try:
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        except ValueError:
+            return None  # The worker died while sending it.
+        reply = self.server.answer(request)
+        if isinstance(reply, Refusal):
+            error = {"error": {"message": reply.message, "code": reply.code}}
+            return self._send(reply.status, json.dumps(error), "application/json", reply.headers)
+        message = _message(reply, len(request["messages"]))
+        finish = message.pop("finish_reason", "tool_calls" if "tool_calls" in message else "stop")
+        usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+        if request.get("stream"):
+            chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in _deltas(message)]
+            last: Json = {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]}
+            lines = [*map(json.dumps, [*chunks, last | {"usage": usage}]), "[DONE]"]
+            return self._send(
+                200, "".join(f"data: {line}\n\n" for line in lines), "text/event-stream"
+            )
+        choice = {"index": 0, "message": message, "finish_reason": finish}
+        return self._send(
+            200, json.dumps({"choices": [choice], "usage": usage}), "application/json"
+        )
+
+    def _send(self, status: int, body: str, type: str, headers: Json | None = None) -> None:
+        self.send_response(status)
+        fixed = {"Content-Type": type, "Content-Length": str(len(body))}
+        for name, value in (fixed | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+def _message(reply: Any, salt: int) -> Json:
+    if isinstance(reply, str):
+        return {"role": "assistant", "content": reply}
+    if isinstance(reply, dict) and "function" not in reply:
+        return {"role": "assistant", **reply}
+    calls = reply if isinstance(reply, list) else [reply]
+    numbered = [{"id": f"call_{salt}_{position}", **each} for position, each in enumerate(calls)]
+    return {"role": "assistant", "content": None, "tool_calls": numbered}
+
+
+def _deltas(message: Json) -> Iterator[Json]:
+    yield {key: value for key, value in message.items() if key not in ("content", "tool_calls")}
+    text = message.get("content") or ""
+    for start in range(0, len(text), 8):
+        yield {"content": text[start : start + 8]}
+    for index, each in enumerate(message.get("tool_calls", ())):
+        yield {"tool_calls": [{"index": index, **each}]}

@@ -1,0 +1,185 @@
+"""One worker process: everything that it needs, wired in one place."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from threading import Lock
+from typing import Any
+
+import redis
+
+from chordal import wire
+from chordal.archive.store import Archive
+from chordal.core.capability import DEFAULT_POOL
+from chordal.core.catalog import Search
+from chordal.core.errors import InvalidInput
+from chordal.engine import holds, recovery
+from chordal.engine.asking import Asking
+from chordal.engine.calls import Calls
+from chordal.engine.dispatch import Dispatch
+from chordal.engine.opening import Opening
+from chordal.engine.running import Running
+from chordal.engine.stores import Stores
+from chordal.engine.turns import Turns
+from chordal.ledger import fitness
+from chordal.ledger.delivery import Delivery
+from chordal.ledger.due import Outbox
+from chordal.ledger.link import Link
+from chordal.ledger.transitions import Ledger
+from chordal.plugins import Setup
+from chordal.project import Project
+from chordal.settings import Settings
+from chordal_workers import chores
+from chordal_workers.intake import Intake
+from chordal_workers.pool import Threads
+from chordal_workers.pulse import Pulse
+
+TURN_SECONDS = 900
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    stores: Stores
+    turns: Turns
+    calls: Calls
+    consumer: Any
+    """Celery's consumer, once it runs."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.threads = Threads()
+        self.intakes: dict[str, Intake] = {}
+        self.due: dict[str, Callable[[str], object]] = {}
+        """What to do when an entry of each kind comes due."""
+        self.cleanup = ExitStack()
+        self._publications: dict[str, Callable[[], None]] = {}
+
+    def start(self, queues: Sequence[str], concurrency: int) -> None:
+        """Raises `ChordalError` if the worker must not run."""
+        if foreign := [name for name in queues if not name.startswith("chordal.")]:
+            raise InvalidInput(f"{foreign[0]!r} is not one of Chordal's queues.")
+        self.project = Project.load(self.settings)
+        self._connect()
+        ledger = self.stores.ledger
+        delivery = Delivery(ledger.link, ledger.worker)
+        self.running = Running(ledger, self.threads.abandon)
+        self.chores = chores.Chores()
+
+        self._publish(
+            "agents", lambda: self.stores.catalog.publish("agents", (), self.project.agents)
+        )
+        if wire.TASKS in queues:
+            self._serve_turns()
+        if pools := [wire.pool_of(name) for name in queues if name.startswith(wire.CAPABILITIES)]:
+            self._serve_calls(pools)
+
+        pulse = Pulse(ledger.link.url, ledger.worker, queues)
+        self.cleanup.callback(delivery.leave)
+        self.cleanup.callback(pulse.stop)
+        self.cleanup.callback(self.chores.stop)
+        delivery.renew(queues)
+        pulse.keep_alive()
+        self._start_chores(pulse)
+        ledger.link.patience = math.inf
+        self.intakes = {name: Intake(name, concurrency, delivery, self.threads) for name in queues}
+
+    def _connect(self) -> None:
+        link = Link(self.settings.redis_url or "")
+        for worry in fitness.check_server(link):
+            logger.warning(worry)
+        archive = Archive(self.settings.archive_url)
+        self.cleanup.callback(archive.close)
+        archive.migrate()
+        fitness.check_archive(link, archive.identity())
+        longest = max((model.timeout for model in self.project.config.models.values()), default=0)
+        self.stores = Stores(Ledger(link, max(TURN_SECONDS, 3 * longest)), lambda: archive)
+
+    def _serve_turns(self) -> None:
+        from chordal.llm.gateway import Gateway
+
+        config = self.project.config
+        models = Gateway(self.settings, config.models)
+        self.cleanup.callback(models.close)
+        models.warm()
+        lock, open_once = Lock(), cache(self._open_index)
+
+        def search() -> Search:
+            with lock:
+                return open_once()
+
+        self.turns = Turns(
+            self.stores,
+            self.running,
+            Opening(self.stores, config.policy, search),
+            Asking(self.stores, models),
+            Dispatch(self.stores, config.policy),
+        )
+
+    def _open_index(self) -> Search:
+        """On the first search, so that a worker which never searches loads no embedding model."""
+        from chordal.index.capabilities import open_index
+        from chordal.ledger.vectors import Vectors
+
+        vectors = Vectors(redis.Redis(connection_pool=self.stores.ledger.link.pool))
+        index = open_index(self.settings, self.project.config.retrieval, vectors)
+        self.cleanup.callback(index.close)
+        return index
+
+    def _serve_calls(self, pools: Sequence[str]) -> None:
+        setup = Setup(self.settings, self.project)
+        self.cleanup.push(setup.cleanup)
+        setup.load()
+
+        def publish() -> None:
+            definitions = [each.definition for each in setup.capabilities.values()]
+            for pool in pools:
+                self.stores.catalog.publish(pool, definitions, setup.agents)
+
+        known = {DEFAULT_POOL, *(each.definition.pool for each in setup.capabilities.values())}
+        if empty := set(pools) - known:
+            raise InvalidInput(f"No capability has pool={min(empty)!r}, so its worker has no work.")
+        setup.on_change = publish
+        self._publish(pools[0], publish)
+        self.calls = Calls(self.stores, self.running, setup)
+
+    def _publish(self, source: str, publish: Callable[[], None]) -> None:
+        publish()
+        self._publications[source] = publish
+
+    def _start_chores(self, pulse: Pulse) -> None:
+        stores, policy = self.stores, self.project.config.policy
+        self.due |= {
+            "lost": partial(recovery.recover, stores, policy, "lost"),
+            "deadline": partial(recovery.recover, stores, policy, "deadline"),
+            "limit": partial(recovery.enforce_time_limit, stores),
+            "hold": partial(holds.expire, stores),
+        }
+        archive = partial(chores.archive_finished, Outbox(stores.ledger.link), stores.archive)
+        self.cleanup.callback(chores.attempt, archive)
+        self.chores.every(0.2, partial(chores.sweep, stores.due, self.due))
+        self.chores.every(0.2, self.running.watch)
+        self.chores.every(0.5, archive)
+        self.chores.every(1, pulse.keep_alive)
+        self.chores.every(2, self._republish)
+
+    def _republish(self) -> None:
+        """In case Redis came back empty."""
+        for source, publish in self._publications.items():
+            if not self.stores.catalog.has(source):
+                publish()
+
+    def stop_taking(self) -> None:
+        for intake in self.intakes.values():
+            intake.close()
+
+    def drain(self) -> None:
+        """Returns when the steps that were running have ended."""
+        self.stop_taking()
+        for intake in self.intakes.values():
+            intake.join()
+
+    def close(self) -> None:
+        self.stores.ledger.link.patience = 0
+        chores.attempt(self.cleanup.close)
