@@ -15,6 +15,8 @@ OPENAI = "https://api.openai.com/v1"
 class Address:
     url: str = field(repr=False)
     key: str | None = field(default=None, repr=False)
+    default: bool = False
+    """Whether this is the server that the OPENAI_* variables describe."""
 
     @property
     def loopback(self) -> bool:
@@ -37,12 +39,9 @@ def locate(name: str, entry: ModelSettings, settings: Settings) -> Address:
     key, key_source = None, entry.api_key_env or "OPENAI_API_KEY"
     if entry.api_key_env:
         if not (key := _variable(entry.api_key_env)):
-            raise InvalidInput(
-                f"Model {name!r} has no key: the variable that models.{name}.api_key_env names"
-                " is not set. It takes the name of a variable, not the key itself."
-                if not entry.api_key_env.isupper()
-                else f"Model {name!r} takes its key from {entry.api_key_env}, which is not set."
-            )
+            # Someone may have pasted the key itself, which an error must not repeat.
+            shown = entry.api_key_env if entry.api_key_env.isupper() else "a variable"
+            raise InvalidInput(f"models.{name}.api_key_env names {shown}, which is not set.")
     elif settings.openai_api_key and not entry.base_url:
         key = settings.openai_api_key.get_secret_value()
     key = key and key.strip()
@@ -58,7 +57,7 @@ def locate(name: str, entry: ModelSettings, settings: Settings) -> Address:
     if url and not _is_http(url):
         source = f"models.{name}.base_url" if entry.base_url else "OPENAI_BASE_URL"
         raise InvalidInput(f"{source} must be a URL such as http://localhost:8000/v1.")
-    return Address(url or OPENAI, key)
+    return Address(url or OPENAI, key, default=not entry.base_url)
 
 
 def _variable(name: str) -> str | None:

@@ -3,10 +3,11 @@
 import ssl
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from time import monotonic
 from typing import Any
+from urllib.parse import parse_qsl
 
 import httpx2
 import openai
@@ -20,8 +21,42 @@ from chordal.llm.reply import Completion
 CONNECT_SECONDS = 10
 MAX_REPLY_BYTES = 256 * 2**20
 """Of the body. A stream takes some 300 bytes for each token."""
+IDLE_SECONDS = 60
+_ESSENTIAL_HEADERS = ("host", "accept", "accept-encoding", "content-type", "user-agent")
 
 _ssl_context = cache(httpx2.create_ssl_context)
+
+
+class _Client(openai.OpenAI):
+    """Works out the URL and the headers once. The SDK does so for every request, which takes a
+    third of its time."""
+
+    address: Address
+    _first: httpx2.Request | None = None
+
+    def _build_request(self, options: Any, *, retries_taken: int = 0) -> httpx2.Request:
+        if (first := self._first) is None:
+            first = self._first = super()._build_request(options)
+            first.headers = httpx2.Headers(self._wanted(first.headers))
+        return httpx2.Request(
+            "POST",
+            first.url,
+            headers=[*first.headers.raw, (b"Content-Length", b"%d" % len(options.content))],
+            stream=httpx2.ByteStream(options.content),
+            extensions=first.extensions,
+        )
+
+    def _wanted(self, headers: httpx2.Headers) -> dict[str, str]:
+        """The SDK adds headers from OPENAI_* variables, which are not for other servers."""
+        wanted = {
+            name: value
+            for name, value in headers.items()
+            if name in _ESSENTIAL_HEADERS
+            or (self.address.default and not name.startswith(("x-stainless", "content-length")))
+        }
+        if self.address.key:
+            wanted["authorization"] = f"Bearer {self.address.key}"
+        return wanted
 
 
 class Endpoint:
@@ -31,46 +66,50 @@ class Endpoint:
     def __init__(self, address: Address, timeout: float) -> None:
         self._address = address
         self._timeout = timeout
-        self._idle: deque[openai.OpenAI] = deque()
+        self._idle: deque[tuple[float, _Client]] = deque()
+        self._options: Any = {} if address.key else {"headers": {"Authorization": openai.omit}}
+        secure = address.url.lower().startswith("https:")
+        self._tls = _ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     def post(self, body: bytes, on_text: Callable[[str], None]) -> Completion:
         """One attempt. Raises `Failure`, or what `on_text` raised."""
         deadline = monotonic() + self._timeout
+        client = self._take()
         try:
-            client = self._idle.pop()
-        except IndexError:
-            client = self._client()
-        try:
-            reply = self._send(client, body)
-            try:
+            with closing(self._send(client, body)) as reply:
                 return response.read(self._chunks(reply, deadline), on_text)
-            finally:
-                reply.close()
         finally:
-            self._idle.append(client)
+            self._idle.append((monotonic(), client))
 
     def close(self) -> None:
         with suppress(IndexError):
             while True:
-                self._idle.pop().close()
+                self._idle.pop()[1].close()
 
-    def _client(self) -> openai.OpenAI:
-        return openai.OpenAI(
-            base_url=self._address.url,
+    def _take(self) -> _Client:
+        with suppress(IndexError):
+            while self._idle[0][0] < monotonic() - IDLE_SECONDS:  # Left over from a burst.
+                self._idle.popleft()[1].close()
+            return self._idle.pop()[1]
+        url, _, query = self._address.url.partition("?")
+        client = _Client(
+            base_url=url,
+            default_query=dict(parse_qsl(query)),
             api_key=self._address.key or "none",  # Or the SDK would take OPENAI_API_KEY.
             max_retries=0,
             timeout=httpx2.Timeout(self._timeout, connect=min(self._timeout, CONNECT_SECONDS)),
-            http_client=httpx2.Client(verify=_ssl_context(), trust_env=not self._address.loopback),
+            http_client=httpx2.Client(verify=self._tls, trust_env=not self._address.loopback),
         )
+        client.address = self._address
+        return client
 
-    def _send(self, client: openai.OpenAI, body: bytes) -> httpx2.Response:
-        options: Any = {} if self._address.key else {"headers": {"Authorization": openai.omit}}
+    def _send(self, client: _Client, body: bytes) -> httpx2.Response:
         try:
-            return client.post(  # type: ignore[no-any-return,call-overload]
+            return client.post(
                 "chat/completions",
                 cast_to=httpx2.Response,
                 content=body,
-                options=options,
+                options=self._options,
                 stream=True,
             )
         except openai.APIStatusError as error:

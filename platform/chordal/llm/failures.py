@@ -20,6 +20,7 @@ _TOO_LONG = re.compile(
 )
 _WRONG_REQUEST = re.compile(r"invalid_request|authentication_error|permission_error|content_filter")
 _HINTS = {
+    **dict.fromkeys((301, 302, 307, 308), "Use the address that it redirects to as the base URL"),
     401: "Check the key",
     403: "Check that the key may use this model",
     404: "Check the model's name and the base URL, which usually ends in /v1",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from importlib import import_module
+from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from chordal.core.errors import ChordalError, InvalidInput, Unavailable, Unreachable
@@ -58,10 +59,13 @@ class Gateway:
         self._model = lru_cache(maxsize=1024)(self._describe)  # Requests may name any model.
         self._endpoints: dict[tuple[Address, float], Endpoint] = {}
         self._local = process.LocalServers()
+        self._lock = Lock()
 
     def warm(self) -> None:
         """Do the slow imports now, so that the first turn doesn't."""
         import_module("chordal.llm.endpoint")
+        if self._settings.openai_api_key or self._settings.openai_base_url or self._entries:
+            prices.look_up("", "")
 
     def close(self) -> None:
         self._local.close()
@@ -121,7 +125,8 @@ class Gateway:
             return endpoint
         from chordal.llm.endpoint import Endpoint
 
-        return self._endpoints.setdefault((address, timeout), Endpoint(address, timeout))
+        with self._lock:  # Or a burst of first requests would each load the certificates.
+            return self._endpoints.setdefault((address, timeout), Endpoint(address, timeout))
 
 
 def _body(request: ModelRequest, model: _Model) -> bytes:

@@ -18,10 +18,12 @@ _LABELS = ("role", "id", "type", "format")
 
 def read(chunks: Iterator[bytes], on_text: Callable[[str], None]) -> Completion:
     """Go by the body, since servers ignore `stream` and mislabel what they send."""
-    first = next((chunk for chunk in chunks if chunk.strip()), b"")
+    first = b""
+    while len(first) < len(b"event:") and (chunk := next(chunks, None)) is not None:
+        first = (first + chunk).lstrip()
     if not first:
         raise Failure(Unavailable, "the reply was empty")
-    if first.lstrip()[:1] in b"deir:":  # How each kind of line in an event stream starts.
+    if first.startswith((b"data:", b"event:", b"id:", b"retry:", b":")):
         return _streamed(chain([first], chunks), on_text)
     completion = _whole(first + b"".join(chunks))
     on_text(text_of(completion.message.get("content")))
@@ -32,7 +34,7 @@ def _whole(body: bytes) -> Completion:
     try:
         data = wire.loads(body)
     except ValueError:
-        if body.lstrip().startswith(b"{") and not body.rstrip().endswith(b"}"):
+        if body.startswith(b"{") and not body.rstrip().endswith(b"}"):
             raise Failure(Unavailable, "the reply ended early") from None
         raise not_a_completion(body) from None
     choice = _choice(data)

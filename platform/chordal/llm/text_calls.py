@@ -13,6 +13,7 @@ Schemas = dict[str, dict[str, Any]]
 
 _MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=")
 _MARKER = re.compile("|".join(map(re.escape, _MARKERS)))
+_STRING_OR_MARKER = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|' + _MARKER.pattern)
 _CLOSERS = re.compile(r"(\s*(</function>|</tool_call>|<\|eom_id\|>|<\|eot_id\|>))*")
 _BARE = ("{", "[", "```json", "```\n")
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
@@ -46,19 +47,24 @@ def _split(text: str, offered: Schemas) -> tuple[str, list[dict[str, Any]]]:
     while marker := _MARKER.search(text, position):
         kept.append(text[position : marker.start()])
         start = marker.end()
-        following = _MARKER.search(text, start)
+        following = _next_marker(text, start)
         if following and not text[start : following.start()].strip():  # One wraps the other.
             start = following.end()
-            following = _MARKER.search(text, start)
+            following = _next_marker(text, start)
         section = text[start : following.start() if following else None]
         found, end = _marked_calls(section, offered)
         if found and (closers := _CLOSERS.match(section, end)):
             calls += found
             position = start + closers.end()
         else:
-            kept.append(text[marker.start() : start])
-            position = start
+            position = start + len(section)
+            kept.append(text[marker.start() : position])
     return "".join(kept) + text[position:], calls
+
+
+def _next_marker(text: str, start: int) -> re.Match[str] | None:
+    """One inside a JSON string is part of an argument."""
+    return next((m for m in _STRING_OR_MARKER.finditer(text, start) if m[0] in _MARKERS), None)
 
 
 def _marked_calls(section: str, offered: Schemas) -> tuple[list[dict[str, Any]], int]:

@@ -1,6 +1,7 @@
 """Starting and ending the child processes that serve local models."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -26,6 +27,14 @@ def repository(model: str) -> str | None:
         example = f"local:{DEFAULT_REPOSITORY}"
         raise InvalidInput(f"Model {model[:200]!r} names no repository. Write it as {example}.")
     return name
+
+
+def _environment() -> dict[str, str]:
+    # Its threads spin while they wait for each other: on every core, beside the workers, they
+    # take several times as long as on half.
+    threads = str(max(min((os.cpu_count() or 1) // 2, 8), 1))
+    defaults = {"RAYON_NUM_THREADS": threads, "CANDLE_NUM_THREADS": threads, "RUST_LOG": "error"}
+    return {**defaults, **os.environ, "RUST_BACKTRACE": "0"}  # It would be in error messages.
 
 
 class LocalServers:
@@ -57,6 +66,7 @@ class LocalServers:
         child = self._children[repository] = subprocess.Popen(
             # -P keeps the working directory, where a model may write, off the import path.
             [sys.executable, "-P", "-m", "chordal.llm.local.server", repository],
+            env=_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C drains the worker, which needs its model meanwhile.
