@@ -26,6 +26,7 @@ from chordal.engine.turns import Turns
 from chordal.ledger import fitness
 from chordal.ledger.delivery import Delivery
 from chordal.ledger.due import Outbox
+from chordal.ledger.gate import Gate
 from chordal.ledger.link import Link
 from chordal.ledger.transitions import Ledger
 from chordal.plugins import Setup
@@ -65,6 +66,7 @@ class Worker:
         ledger = self.stores.ledger
         delivery = Delivery(ledger.link, ledger.worker)
         self.running = Running(ledger, self.threads.abandon)
+        self.gate = Gate(ledger.link, self.project.config.models)
         self.chores = chores.Chores()
 
         self._publish(
@@ -113,7 +115,7 @@ class Worker:
             self.stores,
             self.running,
             Opening(self.stores, config.policy, search),
-            Asking(self.stores, models),
+            Asking(self.stores, models, self.gate),
             Dispatch(self.stores, config.policy),
         )
 
@@ -160,6 +162,7 @@ class Worker:
         self.cleanup.callback(chores.attempt, archive)
         self.chores.every(0.2, partial(chores.sweep, stores.due, self.due))
         self.chores.every(0.2, self.running.watch)
+        self.chores.every(0.5, self.gate.wake)
         self.chores.every(0.5, archive)
         self.chores.every(1, pulse.keep_alive)
         self.chores.every(2, self._republish)

@@ -1,7 +1,7 @@
 """One request to the model: what goes into it, and what is kept of the reply."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import Event as Flag
 
 from chordal.core import compaction, journal, transcript
@@ -13,6 +13,8 @@ from chordal.core.progress import Progress
 from chordal.engine.moves import Wait
 from chordal.engine.opening import patiently
 from chordal.engine.stores import Stores
+from chordal.ledger.gate import Gate, waiting_list
+from chordal.ledger.transitions import Claim
 
 CONVERSATION_TASKS = 200
 """How many earlier tasks of a conversation the model may see."""
@@ -43,11 +45,12 @@ def request_of(stores: Stores, progress: Progress, turn: int) -> ModelRequest:
 
 
 class Asking:
-    def __init__(self, stores: Stores, models: Models) -> None:
+    def __init__(self, stores: Stores, models: Models, gate: Gate) -> None:
         self._stores = stores
         self._models = models
+        self._gate = gate
 
-    def ask(self, turn: Turn, stopped: Flag, hooks: Sequence[Hook]) -> Reply | Wait:
+    def ask(self, turn: Turn, claim: Claim, stopped: Flag, hooks: Sequence[Hook]) -> Reply | Wait:
         progress, task = turn.progress, turn.progress.task
         model = self._models.resolve(task.request.model or task.agent.model)
         if task.limits.cost and not self._models.has_price(model):
@@ -71,9 +74,11 @@ class Asking:
 
         start = time.monotonic()
         try:
-            reply = self._models.complete(request, on_text if request.stream else None)
+            reply = self.complete(claim, request, on_text if request.stream else None)
         except ContextOverflow as error:
             return self._shrink(turn, request, budget, error)
+        if isinstance(reply, Wait):
+            return reply
         data = {
             "model": model,
             "usage": reply.usage.model_dump(exclude_defaults=True),
@@ -86,6 +91,23 @@ class Asking:
         finally:  # It was paid for, even if a hook stops it.
             turn.record(journal.REPLIED, {"message": reply.message, **data})
         return reply
+
+    def complete(
+        self, claim: Claim, request: ModelRequest, on_text: Callable[[str], None] | None = None
+    ) -> Reply | Wait:
+        """One attempt, if the model's rate limits have room for it."""
+        model = request.model
+        if not self._gate.guards(model):
+            return self._models.complete(request, on_text)
+        tokens = compaction.size([request.messages, request.tools]) // compaction.BYTES_PER_TOKEN
+        if not self._gate.enter(model, claim, tokens):
+            return Wait(list=waiting_list(model))
+        try:
+            reply = self._models.complete(request, on_text)
+            tokens = reply.usage.total_tokens
+            return reply
+        finally:
+            self._gate.leave(model, claim, tokens)
 
     def _offer_pager(self, turn: Turn) -> None:
         progress, pager = turn.progress, transcript.PAGER
@@ -112,4 +134,4 @@ class Asking:
             raise error  # What is left can't be compacted.
         data = {"cause": "overflow", "reason": str(error), "budget": sent * 6 // 10}
         turn.record(journal.RETRIED, data)
-        return Wait(0)
+        return Wait()

@@ -17,9 +17,10 @@ class Chord:
 
 @dataclass(frozen=True)
 class Wait:
-    """Take this turn again later."""
+    """Take this turn again later: after a time, or when it is released from a waiting list."""
 
-    seconds: float
+    seconds: float = 0
+    list: str | None = None
 
 
 Move = Outcome | Chord | Wait | Hold

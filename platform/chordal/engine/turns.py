@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from threading import Event as Flag
 
 from chordal import wire
@@ -57,7 +58,7 @@ class Turns:
         turn = Turn(claim.scope, int(claim.step), Progress.of(events))
         stopped = self._running.add(claim)
         try:
-            move = self._move(turn, stopped)
+            move = self._move(turn, claim, stopped)
         except Unavailable as error:
             move = retries.after(turn, error)
         except ChordalError as error:
@@ -69,20 +70,20 @@ class Turns:
             self._running.remove(claim)
         self._commit(claim, turn, move)
 
-    def _move(self, turn: Turn, stopped: Flag) -> Move:
+    def _move(self, turn: Turn, claim: Claim, stopped: Flag) -> Move:
         if not turn.progress.begun and (move := self._opening.begin(turn, self._hooks)):
             return move
         for hook in self._hooks:
             hook.before_evaluation(turn)
-        move = self._evaluate(turn, stopped)
+        move = self._evaluate(turn, claim, stopped)
         if isinstance(move, Outcome):
             for hook in self._hooks:
                 move = hook.terminate(turn, move)
         return move
 
-    def _evaluate(self, turn: Turn, stopped: Flag) -> Move:
+    def _evaluate(self, turn: Turn, claim: Claim, stopped: Flag) -> Move:
         progress = turn.progress
-        reply = self._asking.ask(turn, stopped, self._hooks)
+        reply = self._asking.ask(turn, claim, stopped, self._hooks)
         if isinstance(reply, Wait):
             return reply
         if reply.finish == "refused" or (reply.finish == "truncated" and not reply.calls):
@@ -105,7 +106,8 @@ class Turns:
                 ledger.dispatch(claim, events, members, wire.turn(scope, str(turn.number + 1)))
             case Outcome():
                 lifecycle.finish(self._stores, scope.id, move, events, claim)
-            case Wait(seconds):
-                ledger.requeue(claim, wire.turn(scope, claim.step), events, seconds)
+            case Wait(seconds, waiting):
+                route = wire.turn(scope, claim.step)
+                ledger.requeue(claim, replace(route, to=waiting or route.to), events, seconds)
             case Hold():
                 ledger.requeue(claim, wire.held(scope, wire.turn(scope, claim.step), move), events)

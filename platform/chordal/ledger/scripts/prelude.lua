@@ -17,6 +17,7 @@
 -- chordal:taken:Q|W    list    messages that worker W has taken from Q and not acknowledged
 -- chordal:worker:W     string  W's lease, naming its queues; expires. chordal:workers lists them
 -- chordal:pulse        hash    last (any worker's latest renewal), grace (no judging until then)
+-- chordal:gate:...             a model's rate limits, and the turns that wait for them
 -- chordal:due          zset    KIND|..., by time: everything that happens later
 --
 -- A step is queued -> running -> gone. From running it may go back to queued, or by way of

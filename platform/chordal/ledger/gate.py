@@ -1,0 +1,41 @@
+"""Each model's `rpm`, `tpm` and `concurrency`, held across the cluster.
+
+A turn that finds no room gives its worker up. Its message waits in the gate's own list.
+"""
+
+from collections.abc import Mapping
+
+from chordal.core.model import ModelSettings
+from chordal.ledger.link import Link
+from chordal.ledger.transitions import Claim
+
+
+class Gate:
+    def __init__(self, link: Link, models: Mapping[str, ModelSettings]) -> None:
+        self._link = link
+        self._limits = {
+            name: limits
+            for name, model in models.items()
+            if any(limits := (model.rpm or 0, model.tpm or 0, model.concurrency or 0))
+        }
+
+    def guards(self, model: str) -> bool:
+        return model in self._limits
+
+    def enter(self, model: str, claim: Claim, tokens: int) -> bool:
+        return bool(self._run("enter", model, tokens, claim.token, claim.step, claim.scope.id))
+
+    def leave(self, model: str, claim: Claim, tokens: int) -> None:
+        self._run("leave", model, tokens, claim.token)
+
+    def wake(self) -> None:
+        """Release the turns that time has made room for, or whose limit has been lifted."""
+        for model in self._link("SMEMBERS", "chordal:gates"):
+            self._run("wake", model.decode(), 0)
+
+    def _run(self, action: str, model: str, *rest: str | int) -> object:
+        return self._link.run("gate", action, model, *self._limits.get(model, (0, 0, 0)), *rest)
+
+
+def waiting_list(model: str) -> str:
+    return f"chordal:gate:waiting:{model}"
