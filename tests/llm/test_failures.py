@@ -25,6 +25,7 @@ def failure(provider, **entry):
         (400, {"code": "context_length_exceeded"}, ContextOverflow),
         (400, {"message": "Why: prompt is too long: 9 tokens > 8 maximum"}, ContextOverflow),
         (500, {"message": "Why: the request exceeds the available context size"}, ContextOverflow),
+        (400, {"message": "Why: Prompt sequence length is greater than 8"}, ContextOverflow),
         (200, {"code": 502}, Unavailable),
         (200, {"code": 401}, TaskFailed),
     ],
@@ -55,6 +56,7 @@ def test_only_what_waiting_may_mend_is_unavailable(provider, status, error, kind
         ([b"invalid route"], TaskFailed),
         ([{"choices": []}], TaskFailed),
         ([[1]], TaskFailed),
+        ([b'{"choices":[{"message":{"x":%s}}]}' % (b"[" * 400 + b"]" * 400)], TaskFailed),
     ],
 )
 def test_a_broken_body_is_never_an_answer(provider, chunks, kind):

@@ -1,12 +1,11 @@
 """Where a model is served, and which key may go there."""
 
-import os
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from chordal.core.errors import InvalidInput
 from chordal.core.model import ModelSettings
-from chordal.settings import ENV_FILES, Settings
+from chordal.settings import Settings, variable
 
 OPENAI = "https://api.openai.com/v1"
 
@@ -38,7 +37,7 @@ def locate(name: str, entry: ModelSettings, settings: Settings) -> Address:
     """OPENAI_API_KEY belongs to OPENAI_BASE_URL, so an entry with its own URL never gets it."""
     key, key_source = None, entry.api_key_env or "OPENAI_API_KEY"
     if entry.api_key_env:
-        if not (key := _variable(entry.api_key_env)):
+        if not (key := variable(entry.api_key_env)):
             # Someone may have pasted the key itself, which an error must not repeat.
             shown = entry.api_key_env if entry.api_key_env.isupper() else "a variable"
             raise InvalidInput(f"models.{name}.api_key_env names {shown}, which is not set.")
@@ -58,15 +57,6 @@ def locate(name: str, entry: ModelSettings, settings: Settings) -> Address:
         source = f"models.{name}.base_url" if entry.base_url else "OPENAI_BASE_URL"
         raise InvalidInput(f"{source} must be a URL such as http://localhost:8000/v1.")
     return Address(url or OPENAI, key, default=not entry.base_url)
-
-
-def _variable(name: str) -> str | None:
-    from dotenv import dotenv_values
-
-    value = os.environ.get(name)
-    for file in reversed(ENV_FILES):
-        value = value or dotenv_values(file, encoding="utf-8-sig").get(name)
-    return value
 
 
 def _is_http(url: str) -> bool:

@@ -15,7 +15,7 @@ _OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_hard_limit|billing_not_
 _TOO_LONG = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) (is )?too long|maximum prompt length"
     r"|max(imum)?[ _]model[ _]len|input token count.{0,40}exceeds|reduce the length of the messages"
-    r"|exceeded model token limit|input tokens exceed",
+    r"|exceeded model token limit|input tokens exceed|sequence length is greater",
     re.IGNORECASE,
 )
 _WRONG_REQUEST = re.compile(r"invalid_request|authentication_error|permission_error|content_filter")

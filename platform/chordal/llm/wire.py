@@ -1,9 +1,12 @@
 """JSON on the wire. Providers send half surrogate pairs and broken UTF-8, which nothing stores."""
 
 import json
+import re
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
+
+_SURROGATE = re.compile(r"(?<!\\)(?:\\\\)*+\\u[dD][89a-fA-F]..|[\ud800-\udfff]")
 
 
 def loads(data: bytes | str) -> Any:
@@ -11,10 +14,11 @@ def loads(data: bytes | str) -> Any:
     try:
         return from_json(data)
     except (ValueError, TypeError):
-        try:
-            return json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
-        except RecursionError:
-            raise ValueError("nested too deeply") from None
+        text = data if isinstance(data, str) else data.decode(errors="replace")
+    # Only the standard parser keeps half a pair, whose partner may be in the next chunk. The
+    # strict one goes first on a masked copy, to refuse what is nested too deeply to store.
+    from_json(_SURROGATE.sub("?", text))
+    return json.loads(text)
 
 
 def dumps(value: Any) -> bytes:

@@ -80,7 +80,10 @@ class LocalServers:
             return Address(f"http://127.0.0.1:{report['port']}/v1", key)
         self._stop(repository)
         if "error" in report:
-            raise TaskFailed(f"Local model {repository!r} can't be loaded: {report['error']}")
+            raise TaskFailed(
+                f"Local model {repository!r} can't be loaded. It must be a chat model with"
+                f" safetensors weights on huggingface.co, and reachable. {report['error']}"
+            )
         raise Unavailable(f"Local model {repository!r} died while loading. Is memory short?")
 
     def _stop(self, repository: str) -> None:

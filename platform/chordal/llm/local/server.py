@@ -43,6 +43,9 @@ class Handler(BaseHTTPRequestHandler):
             completion["choices"][0]["delta"] = completion["choices"][0].pop("message")
         return self._send(200, completion, stream=bool(request.get("stream")))
 
+    def log_request(self, *_: Any) -> None:
+        """The worker reports failures, and its log is no place for the rest."""
+
     def _send(self, status: int, data: dict[str, Any], stream: bool = False) -> None:
         text = f"data: {json.dumps(data)}\n\ndata: [DONE]\n\n" if stream else json.dumps(data)
         with suppress(ConnectionError):
@@ -72,7 +75,7 @@ def main() -> None:
         try:
             server = Server(LocalModel(sys.argv[1]), key)
         except Exception as error:
-            print(json.dumps({"error": str(error)[:600]}), file=report)
+            print(json.dumps({"error": " ".join(str(error).split())[:400]}), file=report)
             return
         print(json.dumps({"port": server.server_port}), file=report)
     server.serve_forever()
