@@ -1,10 +1,12 @@
-"""The `chordal` command."""
+"""The `chordal` command: the commands over the client, and those that run workers."""
 
-import sys
+from chordal.interfaces.cli.app import COMMANDS, execute
+
+SERVING = {
+    "up": ("chordal_workers.commands.up:up", "Run the three pools and Flower until stopped."),
+    "worker": ("chordal_workers.commands.worker:worker", "Run one worker until stopped."),
+}
 
 
 def main() -> None:
-    from chordal.settings import Settings
-    from chordal_workers.celery_app import serve
-
-    sys.exit(serve(Settings.load(), sys.argv[2]))
+    execute(COMMANDS | SERVING)

@@ -8,8 +8,6 @@ import time
 from pathlib import Path
 from typing import Self
 
-import redis
-
 from chordal.core.errors import Unavailable
 
 START_SECONDS = 120
@@ -33,10 +31,14 @@ class RedisServer:
         self.folder = folder
         self.port = port or free_port()
         self.password = password or secrets.token_hex(24)
-        self.url = f"redis://:{self.password}@127.0.0.1:{self.port}/0"
+        self.log = folder / "redis.log"
         self.process: subprocess.Popen[str]
 
-    def start(self, *settings: str) -> Self:
+    @property
+    def url(self) -> str:
+        return f"redis://:{self.password}@127.0.0.1:{self.port}/0"
+
+    def start(self, *settings: str, detached: bool = True) -> Self:
         """Returns once it answers. `settings` are further lines of redis.conf."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lines = [
@@ -44,7 +46,7 @@ class RedisServer:
             *("appendonly yes", "appendfsync always", "maxmemory-policy noeviction", 'save ""'),
             *settings,
         ]
-        with (self.folder / "redis.log").open("w") as log:
+        with self.log.open("a") as log:
             # The settings go by stdin, because any user can read a command line.
             self.process = subprocess.Popen(
                 [_program(), "-"],
@@ -53,25 +55,40 @@ class RedisServer:
                 stdout=log,
                 stderr=log,
                 text=True,
-                start_new_session=True,
+                start_new_session=detached,
             )
         assert self.process.stdin
         with self.process.stdin as stdin:
             stdin.write("\n".join(lines) + "\n")
         deadline = time.monotonic() + START_SECONDS
-        while not self._answers():
+        while self._ask("PING") != b"+PONG":
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 raise Unavailable(f"The embedded Redis did not start. See {log.name}.")
             time.sleep(0.005)
         return self
 
-    def _answers(self) -> bool:
+    def _ask(self, command: str) -> bytes | None:
+        """The reply, or None if no server there takes our password. Importing redis-py would
+        take longer than starting Redis does."""
         try:
-            with redis.Redis.from_url(self.url, retry=None) as client:
-                return bool(client.ping())
-        except redis.ConnectionError:
-            return False
+            address = ("127.0.0.1", self.port)
+            with socket.create_connection(address, 2) as link, link.makefile("rb") as replies:
+                link.sendall(f"AUTH {self.password}\r\n".encode())
+                if replies.readline(100).strip() != b"+OK":
+                    return None
+                link.sendall(f"{command}\r\n".encode())
+                return replies.readline().strip()
+        except OSError:
+            return None
+
+    def stop_stray(self) -> None:
+        """End a server that outlived whoever started it. Two must never write the same files."""
+        deadline = time.monotonic() + START_SECONDS
+        while self._ask("SHUTDOWN") is not None:
+            if time.monotonic() > deadline:
+                raise Unavailable(f"An earlier Redis on port {self.port} won't stop. End it.")
+            time.sleep(0.05)
 
     def stop(self) -> None:
         self.process.terminate()

@@ -1,0 +1,9 @@
+"""The command line. These names are public, as `from chordal import cli`, for plug-ins' commands.
+
+Importing them is quick, which keeps `chordal --help` quick.
+"""
+
+from chordal.interfaces.cli.output import Json, emit, printable, say, table, write
+from chordal.interfaces.cli.session import connect
+
+__all__ = ["Json", "connect", "emit", "printable", "say", "table", "write"]

@@ -1,0 +1,136 @@
+"""The table of commands, and what every command has in common: loading, errors and exit codes."""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from enum import IntEnum
+from pkgutil import resolve_name
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from chordal.core import errors
+from chordal.interfaces.cli.output import emit, say, write
+
+Table = Mapping[str, tuple[str, str]]
+"""By name: where the function or `typer.Typer` is, and a line for `chordal --help`."""
+
+_HERE = "chordal.interfaces.cli"
+COMMANDS = {
+    "run": (f"{_HERE}.run:run", "Run a task and print its answer."),
+    "status": (f"{_HERE}.listing:status", "Show the queues, their workers and what waits."),
+    "tasks": (f"{_HERE}.listing:tasks", "List tasks, newest first."),
+    "show": (f"{_HERE}.show:show", "Show a task's timeline, or one turn's request."),
+    "holds": (f"{_HERE}.listing:holds", "List what waits for a person."),
+    "approve": (f"{_HERE}.deciding:approve", "Let a held call or task run."),
+    "deny": (f"{_HERE}.deciding:deny", "Refuse a held call, task or question."),
+    "answer": (f"{_HERE}.deciding:answer", "Answer a question or an interrupted call."),
+    "cancel": (f"{_HERE}.deciding:cancel", "Cancel a task."),
+}
+PLUGINS = "chordal.commands"
+_STYLE: dict[str, Any] = {
+    "add_completion": False,
+    "rich_markup_mode": None,  # Rich's help takes longer to import than all the rest.
+    "pretty_exceptions_enable": False,
+    "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 100},
+}
+
+
+class Exit(IntEnum):
+    FAILED = 1
+    INVALID = 2
+    HELD = 3
+    CANCELLED = 4
+    UNAVAILABLE = 5
+    INTERRUPTED = 130
+
+
+_CODES = {
+    errors.InvalidInput: Exit.INVALID,
+    errors.NotFound: Exit.INVALID,
+    errors.Conflict: Exit.INVALID,
+    errors.TaskCancelled: Exit.CANCELLED,
+    errors.Unavailable: Exit.UNAVAILABLE,
+}
+
+
+def _plugins() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {plugin.name: plugin.value for plugin in entry_points(group=PLUGINS)}
+
+
+def _load(name: str, target: str) -> Any:
+    found = resolve_name(target)
+    holder = typer.Typer(**_STYLE)
+    if isinstance(found, typer.Typer):
+        holder.add_typer(found, name=name, no_args_is_help=True)
+    else:
+        holder.command(name)(found)
+    return typer.main.get_group(holder).commands[name]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        write(f"chordal {version('chordal')}")
+        raise typer.Exit
+
+
+def build(table: Table) -> typer.Typer:
+    class Lazy(TyperGroup):
+        """Imports only the command that is run."""
+
+        def list_commands(self, ctx: Any) -> list[str]:
+            return [*table, *sorted(_plugins().keys() - table.keys())]
+
+        def get_command(self, ctx: Any, cmd_name: str) -> Any:
+            if target := table[cmd_name][0] if cmd_name in table else _plugins().get(cmd_name):
+                return _load(cmd_name, target)
+            return ctx.fail(errors.unknown("command", cmd_name, self.list_commands(ctx)))
+
+        def format_commands(self, ctx: Any, formatter: Any) -> None:
+            with formatter.section("Commands"):
+                names = self.list_commands(ctx)
+                formatter.write_dl([(name, self._summary(ctx, name)) for name in names])
+
+        def _summary(self, ctx: Any, name: str) -> str:
+            try:
+                if name in table:
+                    return table[name][1]
+                return str(self.get_command(ctx, name).get_short_help_str(70))
+            except Exception as error:  # One broken plug-in must not take the help with it.
+                return f"(Can't be loaded: {error})"
+
+    app = typer.Typer(cls=Lazy, no_args_is_help=True, **_STYLE)
+
+    @app.callback()
+    def chordal(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+        ] = False,
+    ) -> None:
+        """LLM agents as durable Celery tasks."""
+
+    return app
+
+
+def execute(table: Table) -> None:
+    # `python -m` puts it there, where a model's file could stand in for a library.
+    if not sys.flags.safe_path and sys.path[0] == os.getcwd():  # noqa: PTH109
+        del sys.path[0]
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # So that the last command still waits for the stack to end.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        build(table)(prog_name="chordal")
+    except (errors.ChordalError, OSError) as error:
+        say(f"Error: {error}", "red")
+        if "--json" in sys.argv:
+            emit({"error": str(error)} | getattr(error, "facts", {}))
+        codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+        sys.exit(next(codes, Exit.FAILED))

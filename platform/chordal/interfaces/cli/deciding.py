@@ -1,0 +1,88 @@
+"""`chordal approve`, `deny`, `answer` and `cancel`."""
+
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any
+
+import typer
+
+from chordal.core.errors import Conflict
+from chordal.core.hold import Verdict
+from chordal.core.progress import Progress
+from chordal.core.task import State
+from chordal.interfaces.cli import standing, wording
+from chordal.interfaces.cli.following import Follower, print_holds
+from chordal.interfaces.cli.options import By, TaskId, json_object, text
+from chordal.interfaces.cli.output import Json, emit, say, write
+from chordal.interfaces.cli.session import connect
+from chordal.interfaces.cli.show import find_task
+
+HoldId = Annotated[str, typer.Argument(metavar="HOLD", help="The id from `chordal holds`.")]
+Note = Annotated[str | None, text("TEXT", "For the record. The model sees a denial's.")]
+
+
+def approve(
+    hold: HoldId,
+    arguments: Annotated[
+        str | None, text("JSON", "Run the call with these in place of its own.")
+    ] = None,
+    note: Note = None,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Let a held call or task run, or an interrupted call run again."""
+    _decide(hold, "approved", by, json, note=note, arguments=json_object(arguments, "--arguments"))
+
+
+def deny(hold: HoldId, note: Note = None, by: By = None, json: Json = False) -> None:
+    """Refuse a held call, task or question."""
+    _decide(hold, "denied", by, json, note=note)
+
+
+def answer(
+    hold: HoldId,
+    value: Annotated[str, typer.Argument(help="What the model gets as the call's result.")],
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Answer a question, or give an interrupted call's result."""
+    _decide(hold, "answered", by, json, value=value)
+
+
+def cancel(task: TaskId, by: By = None, json: Json = False) -> None:
+    """Cancel a task. One that has ended stays as it is."""
+    with connect() as client:
+        task_id = find_task(client, task)
+        state = client.cancel(task_id, by)
+    already = "is" if state is State.CANCELLED else "had already"
+    emit({"id": task_id, "state": state}) if json else write(f"Task {task_id} {already} {state}.")
+
+
+def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **details: Any) -> None:
+    with ExitStack() as stack:
+        client = stack.enter_context(connect())
+        hold, _ = client.hold(hold_id)
+        stay = not (client.settings.redis_url or standing.find(client.settings))
+        if stay:
+            # Before the decision, so that pools which can't start leave the hold open.
+            # Pools with other settings are running for another command, and will do.
+            with suppress(Conflict):
+                stack.enter_context(connect(workers=True))
+        decision = client.decide(hold_id, verdict, by, **details)
+        told = f"Hold {hold_id} was {wording.decided(decision)}"
+        if not stay:
+            return emit(decision) if json else write(told)
+        say(told)
+        follower = Follower(client, hold.task_id, json)
+        progress = follower.follow(ask=False, replay=False)
+        if json:
+            return emit(decision.plain() | {"task": _standing(progress)})
+        if not progress.outcome:
+            return print_holds(progress)
+        if progress.outcome.error:
+            return say(f"The task {progress.state}: {progress.outcome.error}", "red")
+        return follower.print_answer(progress.outcome.output)
+
+
+def _standing(progress: Progress) -> dict[str, Any]:
+    ending = progress.outcome.plain() if progress.outcome else {"holds": progress.open_holds}
+    return {"id": progress.task.id, "state": progress.state} | ending

@@ -1,0 +1,100 @@
+"""`chordal status`, `tasks` and `holds`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from chordal.core.task import State
+from chordal.interfaces.cli import standing, wording
+from chordal.interfaces.cli.options import Tenant, text
+from chordal.interfaces.cli.output import Json, count, emit, say, table, write
+from chordal.interfaces.cli.session import connect
+from chordal.interfaces.cli.show import find_task
+
+Limit = Annotated[int, typer.Option(metavar="N", help="List at most this many.")]
+
+
+def status(json: Json = False) -> None:
+    """Show the queues, their workers and what waits."""
+    with connect() as client:
+        settings = client.settings
+        found = client.status() | {
+            "embedded": not settings.redis_url,
+            "home": str(settings.home),
+            "flower": (standing.find(settings) or {}).get("flower"),
+        }
+    if json:
+        return emit(found)
+    columns = ("queued", "running", "workers")
+    rows = [(name, *map(queue.get, columns)) for name, queue in found["queues"].items()]
+    table(("queue", *columns), rows)
+    write(
+        f"\n{count(found['unfinished'], 'unfinished task')}, {count(found['holds'], 'open hold')}"
+    )
+    if found["embedded"]:
+        write(f"Embedded state: {found['home']}")
+    if found["flower"]:
+        write(f"Flower: {found['flower']}")
+    if not any(queue["workers"] for queue in found["queues"].values()):
+        say("No worker is running. `chordal up` starts them.", "yellow")
+    return None
+
+
+def tasks(
+    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
+    agent: Annotated[str | None, text("NAME", "Only this agent's.")] = None,
+    tenant: Tenant = None,
+    conversation: Annotated[str | None, text("NAME", "Only this conversation's.")] = None,
+    words: Annotated[
+        str | None, text("TEXT", "Only those whose prompt has this.", "--text")
+    ] = None,
+    limit: Limit = 50,
+    json: Json = False,
+) -> None:
+    """List tasks, newest first."""
+    with connect() as client:
+        found = client.tasks(
+            state=state,
+            agent=agent,
+            tenant=tenant,
+            conversation=conversation,
+            text=words,
+            limit=limit,
+        )
+    if json:
+        return emit(found)
+    if not found:
+        return say("No tasks.")
+    rows = [(t.id, t.state, _when(t.created), t.agent, t.turns, t.prompt) for t in found]
+    table(("id", "state", "created", "agent", "turns", "prompt"), rows)
+    return _more(len(found), limit)
+
+
+def holds(
+    task: Annotated[str | None, text("TASK", "Only this task's.")] = None,
+    tenant: Tenant = None,
+    limit: Limit = 100,
+    json: Json = False,
+) -> None:
+    """List what waits for a person, oldest first, with all that is needed to decide."""
+    with connect() as client:
+        found = client.holds(task_id=task and find_task(client, task), tenant=tenant, limit=limit)
+    if json:
+        return emit(found)
+    if not found:
+        return say("Nothing is held.")
+    for hold in found:
+        write(wording.explain(hold))
+        write(f"  task {hold.task_id}, expires {_when(hold.expires_at.timestamp())}", "dim")
+        write(f"  {wording.ways(hold)}\n")
+    return _more(len(found), limit)
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def _more(listed: int, limit: int) -> None:
+    if listed == limit:
+        say("There may be more. Raise --limit to see them.", "dim")

@@ -1,0 +1,29 @@
+"""Options that several commands have."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from chordal.core.errors import InvalidInput
+
+
+def text(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+By = Annotated[str | None, text("NAME", "Who goes on record. By default, your login name.")]
+Tenant = Annotated[str | None, text("NAME", "Only this tenant's.")]
+TaskId = Annotated[str, typer.Argument(metavar="TASK", help="The task's id, or how it begins.")]
+
+
+def json_object(given: str | None, source: str) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    try:
+        value = json.loads(given)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{source}: not JSON ({error}).") from None
+    if not isinstance(value, dict):
+        raise InvalidInput(f'{source}: expected a JSON object, such as {{"name": "value"}}.')
+    return value

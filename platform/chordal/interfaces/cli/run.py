@@ -1,0 +1,127 @@
+"""`chordal run`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from chordal.client import Client
+from chordal.core.errors import ChordalError, InvalidInput
+from chordal.core.model import LOCAL_NOTICE
+from chordal.core.task import MAX_REQUEST_BYTES, Request
+from chordal.interfaces.cli import standing
+from chordal.interfaces.cli.app import Exit
+from chordal.interfaces.cli.following import Follower, print_holds
+from chordal.interfaces.cli.options import json_object, text
+from chordal.interfaces.cli.output import Json, emit, say, write
+from chordal.interfaces.cli.prompts import at_terminal
+from chordal.interfaces.cli.session import connect
+
+
+def run(
+    prompt: Annotated[str | None, typer.Argument(help="What to do. `-` reads stdin.")] = None,
+    model: Annotated[
+        str | None, text("NAME", "The model. `local` needs no key.", "--model", "-m")
+    ] = None,
+    agent: Annotated[str | None, text("NAME", "The agent.", "--agent", "-a")] = None,
+    input: Annotated[str | None, text("JSON", "The agent's typed input.")] = None,
+    system: Annotated[str | None, text("TEXT", "A system message.")] = None,
+    capabilities: Annotated[
+        list[str] | None,
+        text(
+            "NAMES", "Offer these. Repeat it or use commas.", "--capabilities", "--capability", "-c"
+        ),
+    ] = None,
+    search: Annotated[
+        int | None, text("N", "Retrieve this many more: 5 if none is named, else 0.")
+    ] = None,
+    tenant: Annotated[str | None, text("NAME", "Whose task it is.")] = None,
+    context: Annotated[str | None, text("JSON", "Trusted values for capabilities.")] = None,
+    conversation: Annotated[
+        str | None, text("NAME", "Tasks that share it share a history.")
+    ] = None,
+    require_approval: Annotated[
+        bool, typer.Option("--require-approval", help="Hold the task before it starts.")
+    ] = False,
+    idempotency_key: Annotated[str | None, text("KEY", "A repeat gets the first result.")] = None,
+    max_turns: Annotated[int | None, text("N", "The limit on turns.")] = None,
+    max_tokens: Annotated[int | None, text("N", "The limit on tokens.")] = None,
+    max_cost: Annotated[float | None, text("USD", "The limit on cost.")] = None,
+    max_seconds: Annotated[float | None, text("N", "The limit on time, holds included.")] = None,
+    stream: Annotated[
+        bool | None, typer.Option(help="Show text as it comes. By default, on a terminal.")
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="With no terminal, wait for holds to be decided.")
+    ] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the task's id and exit.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    json: Json = False,
+) -> None:
+    """Run a task. Progress goes to stderr and the answer to stdout. Ctrl-C cancels it."""
+    names = [name.strip() for each in capabilities or () for name in each.split(",")]
+    limits = {"turns": max_turns, "tokens": max_tokens, "cost": max_cost, "seconds": max_seconds}
+    fields = {
+        "prompt": _read_stdin() if prompt == "-" else prompt,
+        "agent": agent,
+        "input": json_object(input, "--input"),
+        "system": system,
+        "model": model,
+        "stream": sys.stdout.isatty() and not (json or detach) if stream is None else stream,
+        "capabilities": [*filter(None, names)] if names else None,
+        "search": search,
+        "tenant": tenant,
+        "context": json_object(context, "--context") or {},
+        "conversation": conversation,
+        "require_approval": require_approval,
+        "idempotency_key": idempotency_key,
+        "limits": limits,
+    }
+    request = Request.parse(fields, "The task")
+    with connect(workers=True) as client:
+        if detach and not (client.settings.redis_url or standing.find(client.settings)):
+            raise InvalidInput(
+                "With --detach nothing would run the task. Start `chordal up` first."
+            )
+        task_id = client.submit_request(request)
+        if detach:
+            return emit({"id": task_id}) if json else write(task_id)
+        try:
+            _introduce(client, task_id, quiet)
+            return _stay(Follower(client, task_id, json, quiet), wait, json)
+        except KeyboardInterrupt:
+            state = client.cancel(task_id)
+            say(f"\nTask {task_id} is {state}.", "yellow")
+            if json:
+                emit({"id": task_id, "state": state})
+            raise typer.Exit(Exit.INTERRUPTED) from None
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read(MAX_REQUEST_BYTES + 4).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        limit = f"{MAX_REQUEST_BYTES:,} bytes"
+        raise InvalidInput(f"The prompt on stdin must be UTF-8 text of at most {limit}.") from None
+
+
+def _introduce(client: Client, task_id: str, quiet: bool) -> None:
+    task = client.task(task_id).task
+    if (task.request.model or task.agent.model or "").partition(":")[0] == "local":
+        say(LOCAL_NOTICE, "yellow")
+    if not quiet:
+        say(f"task {task_id}", "dim")
+
+
+def _stay(follower: Follower, wait: bool, json: bool) -> None:
+    progress = follower.follow(ask=at_terminal(), wait=wait)
+    facts: dict[str, Any] = {"id": progress.task.id, "state": progress.state}
+    if not progress.outcome:
+        emit(facts | {"holds": progress.open_holds}) if json else print_holds(progress)
+        raise typer.Exit(Exit.HELD)
+    try:
+        result = progress.outcome.result(progress.task.id)
+    except ChordalError as error:
+        vars(error)["facts"] = facts
+        raise
+    emit(result) if json else follower.print_answer(result["output"])

@@ -1,0 +1,108 @@
+"""`chordal show`."""
+
+import time
+from textwrap import indent
+from typing import Annotated, Any
+
+from chordal.client import Client
+from chordal.core import journal
+from chordal.core.errors import InvalidInput, NotFound
+from chordal.core.progress import Progress
+from chordal.interfaces.cli import wording
+from chordal.interfaces.cli.options import TaskId, text
+from chordal.interfaces.cli.output import Json, as_json, as_text, count, emit, table, write
+from chordal.interfaces.cli.session import connect
+
+RECENT = 1000
+"""How many tasks are searched for an id of which only the start is given."""
+
+
+def show(
+    task: TaskId,
+    turn: Annotated[
+        int | None, text("N", "Show this turn's exact request, and why each call was held.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show a task's timeline, or one turn's request."""
+    with connect() as client:
+        progress = client.task(find_task(client, task))
+        details = None if turn is None else _turn(client, progress, turn)
+    if details:
+        emit(details) if json else _print_turn(details)
+    elif json:
+        output = progress.outcome and progress.outcome.output
+        more = {"output": output, "holds": progress.open_holds, "events": progress.events}
+        emit(progress.summary.plain() | more)
+    else:
+        _print_timeline(progress)
+
+
+def find_task(client: Client, given: str) -> str:
+    """The id that begins so. What matches nothing is returned as it is, for the caller to try."""
+    try:
+        return client.task(given).task.id
+    except NotFound:
+        recent = client.tasks(limit=RECENT) if len(given) >= 4 else []
+    found = [task.id for task in recent if task.id.startswith(given)]
+    if len(found) > 1:
+        raise InvalidInput(f"The ids of {len(found)} tasks begin with {given!r}. Give more of it.")
+    return found[0] if found else given
+
+
+def _print_timeline(progress: Progress) -> None:
+    created = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(progress.created))
+    write(f"Task {progress.task.id}: {progress.state}")
+    write(f"{created}, {count(progress.turns, 'turn')}, {wording.spent(progress.usage)}\n", "dim")
+    rows = [
+        (f"{event.at - progress.created:.2f}", event.step, event.type, wording.describe(event))
+        for event in progress.events
+    ]
+    table(("seconds", "step", "event", ""), rows)
+    for hold in progress.open_holds:
+        write(f"\n{wording.explain(hold)}\n  {wording.ways(hold)}")
+    if outcome := progress.outcome:
+        write(f"\n{outcome.error or as_text(outcome.output)}")
+
+
+def _turn(client: Client, progress: Progress, turn: int) -> dict[str, Any]:
+    request = client.request(progress.task.id, turn)
+    replied = progress.find(journal.REPLIED)[turn - 1]
+    calls = [
+        {
+            "step": event.step,
+            **event.data,
+            "holds": [
+                hold.plain() | {"decision": progress.decisions.get(hold.id)}
+                for hold in progress.holds.values()
+                if hold.step == event.step
+            ],
+            "result": result.data() if (result := progress.results.get(event.step)) else None,
+        }
+        for event in progress.find(journal.CALLED)
+        if event.step.startswith(f"{replied.step}.")
+    ]
+    body = {"model": request.model, "messages": [*request.messages], **request.options}
+    body |= {"tools": [*request.tools]} if request.tools else {}
+    return {"turn": turn, "request": body, "reply": replied.data["message"], "calls": calls}
+
+
+def _print_turn(details: dict[str, Any]) -> None:
+    write(f"Request of turn {details['turn']}", "cyan")
+    write(as_json(details["request"], 2))
+    if content := details["reply"].get("content"):
+        write("\nReply", "cyan")
+        write(content)
+    for call in details["calls"]:
+        write(
+            f"\nCall {call['step']}: {wording.call(call['capability'], call['arguments'])}", "cyan"
+        )
+        for hold in call["holds"]:
+            decision = wording.decided(hold["decision"]) if hold["decision"] else "still open"
+            write(indent(f"Held ({hold['kind']} {hold['id']}): {hold['reason']}\n{decision}", "  "))
+        if not call["holds"]:
+            write("  Not held.")
+        if result := call["result"]:
+            write(
+                indent(f"{'Error' if result.get('error') else 'Result'}: {result['content']}", "  ")
+            )

@@ -1,0 +1,1 @@
+"""The commands that run workers, and so need more than the client."""

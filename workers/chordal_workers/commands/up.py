@@ -1,0 +1,76 @@
+"""`chordal up`."""
+
+import signal
+from contextlib import ExitStack
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from chordal import wire
+from chordal.core.errors import InvalidInput
+from chordal.interfaces.cli import standing
+from chordal.interfaces.cli.output import Json, emit, say, write
+from chordal.settings import Settings
+from chordal_workers import dashboard
+from chordal_workers.embedded import join, pools
+from chordal_workers.embedded.membership import log_file
+from chordal_workers.embedded.supervisor import Service, Supervisor
+
+
+def up(
+    flower: Annotated[bool, typer.Option(help="Whether to run Flower.")] = True,
+    flower_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, metavar="PORT", help="By default 5555, or any free one."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run the three pools and Flower until stopped. Other commands of this project use them."""
+    given = settings = Settings.load()
+    services: list[Service] = []
+    port = dashboard.choose_port(flower_port) if flower else None
+    facts = {"flower": port and f"http://127.0.0.1:{port}"}
+    with ExitStack() as cleanup:
+        cleanup.enter_context(standing.announce(settings, facts))
+        if settings.redis_url:
+            services += pools.services(settings)
+        else:
+            url = cleanup.enter_context(join(settings, workers=True))
+            settings = settings.model_copy(update={"redis_url": url})
+        if port:
+            services.append(dashboard.service(settings, port, log_file(settings.home, "flower")))
+        supervisor, stops = Supervisor(services), []
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, lambda number, _: stops.append(number))
+        cleanup.callback(supervisor.stop)
+        supervisor.start()
+        while not (supervisor.ready or stops):
+            if supervisor.error:
+                raise InvalidInput(supervisor.error)
+            supervisor.tend(0.05)
+        if not stops:
+            _greet(given, settings.redis_url or "", facts["flower"] or None, json)
+        while not stops:
+            supervisor.tend(0.1)
+        say("Stopping. Running calls get a moment to end.")
+
+
+def _greet(settings: Settings, url: str, flower: str | None, json: bool) -> None:
+    if settings.redis_url:  # The user knows its password, and this output may be a log.
+        parts = urlsplit(url)
+        url = url.replace(f":{parts.password}@", ":PASSWORD@").partition("?")[0]
+    logs = str(settings.home / "logs")
+    if json:
+        return emit({"state": "ready", "redis_url": url, "flower": flower, "logs": logs})
+    return write(
+        "Chordal is ready. Ctrl-C stops it.\n\n"
+        + (f"  Flower  {flower}\n" if flower else "")
+        + f"  Logs    {logs}\n\n"
+        "From any Celery client:\n\n"
+        "  from celery import Celery\n"
+        f'  url = "{url}"\n'
+        "  app = Celery(broker=url, backend=url)\n"
+        f'  app.send_task("{wire.RUN}", ["the prompt"], queue="{wire.TASKS}").get()\n'
+    )

@@ -1,0 +1,30 @@
+"""Flower, set up for Chordal."""
+
+import socket
+from pathlib import Path
+
+from chordal.core.errors import InvalidInput
+from chordal.settings import Settings
+from chordal_workers.celery_app import create_app
+from chordal_workers.embedded.supervisor import Ready, Service
+from chordal_workers.redis_server import free_port
+
+PORT = 5555
+
+
+def choose_port(wanted: int | None) -> int:
+    try:
+        socket.create_server(("127.0.0.1", wanted or PORT)).close()
+    except OSError as error:
+        if wanted:
+            raise InvalidInput(f"--flower-port {wanted}: {error.strerror}.") from None
+        return free_port()
+    return wanted or PORT
+
+
+def service(settings: Settings, port: int, log: Path) -> Service:
+    def run(ready: Ready) -> None:
+        ready({})
+        create_app(settings).start(["flower", "--address=127.0.0.1", f"--port={port}"])
+
+    return Service("Flower", run, log, grace=2)

@@ -1,0 +1,61 @@
+"""The background process that keeps the embedded Redis, or the pools, while it has members."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from chordal.core.errors import ChordalError
+from chordal_workers.embedded.membership import Place, Report, try_lock, write_privately
+from chordal_workers.embedded.supervisor import Service, Supervisor
+
+KEEPER_LOCK = 3
+"""The descriptor that the starting member passed on."""
+
+
+def keep(place: Place, services: list[Service], facts: Report) -> None:
+    members = place.open("members")
+    supervisor = Supervisor(services, private=[KEEPER_LOCK, members.fileno()])
+    signals: list[int] = [signal.SIGHUP]
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: signals.append(number))
+    told: Report | None = None
+    try:
+        while signal.SIGTERM not in signals and not try_lock(members):
+            if signal.SIGHUP in signals:
+                signals.remove(signal.SIGHUP)
+                supervisor.start()
+                told = None
+            supervisor.tend(0.02)
+            if (supervisor.ready or supervisor.error) and supervisor.reports != told:
+                told = dict(supervisor.reports)
+                said = {key: value for each in told.values() for key, value in each.items()}
+                write_privately(place.report, facts | said)
+    finally:
+        supervisor.stop()
+    os.dup(members.fileno())  # Newcomers must wait until this process has gone.
+
+
+def main(name: str, home: Path) -> None:
+    os.closerange(KEEPER_LOCK + 1, 1024)  # Someone may be waiting for a pipe among them to close.
+    os.set_inheritable(KEEPER_LOCK, False)
+    place, orders = Place(home, name), json.load(sys.stdin)
+    with ExitStack() as cleanup:
+        try:
+            if name == "redis":
+                from chordal_workers.embedded import redis
+
+                keep(place, [redis.service(home)], {})
+            else:
+                from chordal_workers.embedded import pools
+
+                keep(place, cleanup.enter_context(pools.embedded(orders)), orders["facts"])
+        except ChordalError as error:
+            write_privately(place.report, {"error": str(error)})
+    os._exit(0)  # Tearing down so many modules would keep the last command waiting.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

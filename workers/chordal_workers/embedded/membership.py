@@ -1,0 +1,154 @@
+"""How a command finds, starts and leaves a keeper.
+
+It is all done with file locks, which the kernel releases however a process ends:
+
+    NAME.members  shared by every member; whoever gets it alone knows that none is left, and holds
+                  it until the keeper has gone, so that a newcomer waits and then starts afresh
+    NAME.gate     held by the one member who is starting or questioning the keeper
+    NAME.keeper   held by the keeper, whose process id it contains
+    NAME.json     the keeper's report: what a member needs to know, or why it could not start
+"""
+
+import fcntl
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from chordal.core.errors import InvalidInput, Unavailable
+
+Report = dict[str, Any]
+MAX_LOG_BYTES = 10_000_000
+
+
+def try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def log_file(home: Path, name: str) -> Path:
+    """To be appended to. One that has grown large is put aside first."""
+    file = home / "logs" / f"{name}.log"
+    file.parent.mkdir(exist_ok=True)
+    if file.exists() and file.stat().st_size > MAX_LOG_BYTES:
+        file.replace(file.with_suffix(".old"))
+    return file
+
+
+def write_privately(file: Path, data: Report) -> None:
+    """A reader sees all of it or none."""
+    draft = file.with_suffix(".draft")
+    draft.touch(mode=0o600)
+    draft.write_text(json.dumps(data))
+    draft.replace(file)
+
+
+class Place:
+    """The files of one keeper."""
+
+    def __init__(self, home: Path, name: str) -> None:
+        self.home, self.name = home, name
+        self.report = home / "stack" / f"{name}.json"
+
+    def open(self, lock: str) -> IO[str]:
+        self.report.parent.mkdir(mode=0o700, exist_ok=True)
+        return self.report.with_suffix(f".{lock}").open("a+")
+
+
+class Membership(Place):
+    def __init__(self, home: Path, name: str) -> None:
+        super().__init__(home, name)
+        self._members: IO[str] | None = None
+        self._gate = ExitStack()
+        self.started: int | None = None
+        """The keeper's process id, if this member started it."""
+
+    def enter(self, orders: Report | None = None) -> None:
+        """Become a member, and start the keeper if there is none. Call `wait` next."""
+        self._members = self.open("members")
+        fcntl.flock(self._members, fcntl.LOCK_SH)
+        fcntl.flock(self._gate.enter_context(self.open("gate")), fcntl.LOCK_EX)
+        with self.open("keeper") as lock:
+            if try_lock(lock):
+                self.report.unlink(missing_ok=True)
+                lock.truncate(0)
+                self.started = self._spawn(lock, orders or {})
+                lock.write(str(self.started))
+
+    def _spawn(self, lock: IO[str], orders: Report) -> int:
+        """The keeper gets the lock as its descriptor 3, and its orders, which hold secrets, by
+        stdin. Its own session keeps Ctrl-C and a closing terminal from it."""
+        module = "chordal_workers.embedded.keeper"
+        command = [sys.executable, "-P", "-m", module, self.name, str(self.home)]
+        append = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        read, write = os.pipe()
+        actions: list[tuple[Any, ...]] = [
+            (os.POSIX_SPAWN_DUP2, read, 0),
+            (os.POSIX_SPAWN_OPEN, 1, log_file(self.home, "stack"), append, 0o600),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+            (os.POSIX_SPAWN_DUP2, lock.fileno(), 3),
+        ]
+        with os.fdopen(read), os.fdopen(write, "w") as pipe:
+            pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
+            json.dump(orders, pipe)
+        return pid
+
+    def look(self) -> Report:
+        """The keeper's report, once there is one."""
+        while True:
+            alive = self._keeper()
+            with suppress(FileNotFoundError):
+                return dict(json.loads(self.report.read_text()))
+            if not alive:
+                log = log_file(self.home, "stack")
+                raise Unavailable(f"The embedded stack ended as it started. See {log}.")
+            time.sleep(0.005)
+
+    def wait(self) -> Report:
+        """The report of a keeper whose processes are ready."""
+        report = self.look()
+        if "error" in report:
+            if self.started:
+                self._stop()  # Before the next member, whose settings may be right, looks.
+            raise InvalidInput(report["error"])
+        self._gate.close()
+        return report
+
+    def renew(self) -> None:
+        """Have the keeper replace its processes and report again."""
+        self.report.unlink(missing_ok=True)
+        self._signal(signal.SIGHUP)
+
+    def leave(self) -> None:
+        """The last member returns once every process has gone."""
+        with self._gate:
+            if self._members:
+                with self._members:
+                    if try_lock(self._members):
+                        self._stop()
+
+    def _keeper(self) -> int | None:
+        with self.open("keeper") as lock:
+            lock.seek(0)
+            return None if try_lock(lock) else int(lock.read() or 0)
+
+    def _signal(self, number: int) -> None:
+        if pid := self._keeper():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _stop(self) -> None:
+        self._signal(signal.SIGTERM)
+        with self.open("keeper") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if self.started:
+            with suppress(ChildProcessError):
+                os.waitpid(self.started, 0)
+            self.started = None
