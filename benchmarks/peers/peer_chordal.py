@@ -1,0 +1,75 @@
+"""Chordal with default settings: three worker pools, driven by a stock Celery client."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import redis
+from celery import Celery
+
+import harness
+import services
+from peer_celery import waiting_in_threads
+from workload import MODEL, client_options
+
+POOLS = ("tasks", "capabilities", "approvals")
+TOOLS = '''
+from chordal import capability
+
+@capability(effect="read")
+def add(a: int, b: int) -> int:
+    """Add two integers."""
+    return a + b
+'''
+
+
+def work(args: harness.Args, ready: Callable[[], None]) -> None:
+    project = args.worker.parent / "project"
+    project.mkdir()
+    (project / "bench_tools.py").write_text(TOOLS)
+    (project / "chordal.yaml").write_text("capabilities: [bench_tools]\n")
+    # Workers that share a Redis must share an archive, so it lives beside Redis's files.
+    folder = redis.Redis.from_url(args.server_url).config_get("dir")["dir"]
+    environment = os.environ | {
+        "CHORDAL_HOME": f"{folder}/chordal",
+        "CHORDAL_MODEL": MODEL,
+        "CHORDAL_REDIS_URL": args.server_url,
+        "OPENAI_API_KEY": client_options(args.base_url)["api_key"],
+        "OPENAI_BASE_URL": args.base_url,
+    }
+    logs = [args.worker.parent / f"{pool}.log" for pool in POOLS]
+    workers = [
+        subprocess.Popen(
+            [services.program("chordal"), "worker", pool],
+            cwd=project,
+            env=environment,
+            stdout=log.open("w"),
+            stderr=subprocess.STDOUT,
+        )
+        for pool, log in zip(POOLS, logs, strict=True)
+    ]
+    pause = threading.Event()
+    while not all(re.search(r"\bready\b", log.read_text()) for log in logs):
+        if any(worker.poll() is not None for worker in workers):
+            sys.exit("\n".join(log.read_text() for log in logs))
+        pause.wait(0.05)
+    ready()
+    pause.wait()
+
+
+def connect(args: harness.Args) -> AbstractAsyncContextManager[harness.Submit]:
+    app = Celery(broker=args.server_url, backend=args.server_url)
+    request = {"capabilities": ["add"], "search": 0, "limits": {"turns": args.turns + 1}}
+    return waiting_in_threads(
+        args,
+        send=lambda prompt: app.send_task("chordal.run", [prompt], request, queue="chordal.tasks"),
+        answer_in=lambda result: result["output"],
+    )
+
+
+if __name__ == "__main__":
+    harness.main(harness.Peer("chordal", connect, work))
