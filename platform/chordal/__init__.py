@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from chordal.core.hook import Hook as Hook
     from chordal.core.journal import Event as Event
     from chordal.core.record import Record as Record
+    from chordal.interfaces import cli as cli
     from chordal.plugins import Setup as Setup
     from chordal.settings import Settings as Settings
 
@@ -49,10 +50,12 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names.s
 
 
 def __getattr__(name: str) -> Any:
+    if name == "cli":
+        return import_module("chordal.interfaces.cli")
     if name not in _HOMES:
         raise AttributeError(f"module 'chordal' has no attribute {name!r}")
     return getattr(import_module(f"chordal.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted([*_HOMES, "cli"])

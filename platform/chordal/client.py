@@ -82,6 +82,9 @@ class Client:
     def submit_request(self, request: Request, task_id: str | None = None) -> str:
         """With a `task_id`, submitting again while its result is kept changes nothing."""
         task = lifecycle.prepare(self.stores, task_id or str(uuid.uuid4()), request)
+        if self.settings.model and not (request.model or task.agent.model):
+            # The workers' CHORDAL_MODEL may be another than the one that the submitter set.
+            task = task.replace(request=request.replace(model=self.settings.model))
         lifecycle.submit(self.stores, task, lifecycle.scope_of(task))
         return task.id
 
@@ -168,6 +171,14 @@ class Client:
             for name in sorted(names)
         }
         return self.stores.queries.counts() | {"queues": queues}
+
+
+def check_model(settings: Settings, name: str | None) -> None:
+    """Raises `InvalidInput` if workers with these settings would have no such model to ask."""
+    from chordal.llm.gateway import Gateway
+    from chordal.project import Project
+
+    Gateway(settings, Project.load(settings).config.models).resolve(name)
 
 
 def _deadline(timeout: float | None) -> float:

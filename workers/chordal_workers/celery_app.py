@@ -10,6 +10,7 @@ import sys
 import warnings
 from contextlib import ExitStack, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from celery import Celery, bootsteps, signals
@@ -34,6 +35,8 @@ def create_app(settings: Settings) -> Celery:
     # Celery prefers these to any setting, and they may be meant for the user's own app.
     for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
         os.environ.pop(f"CELERY_{name}", None)
+    # `python -m` and `celery -A` put it there, where a model's file could stand in for a library.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
     app = Celery("chordal", fixups=[])
     names = (wire.TASKS, wire.CAPABILITIES, wire.APPROVALS)
     app.conf.update(
@@ -87,6 +90,12 @@ def _carry(app: Celery, worker: Worker) -> None:
         def __init__(self, parent: Any, **options: Any) -> None:
             super().__init__(parent, **options)
             worker.consumer = parent
+            self._bell, ring = os.pipe()
+            signals.worker_shutting_down.connect(lambda **_: os.write(ring, b"."), weak=False)
+
+        def register_with_event_loop(self, _consumer: Any, hub: Any) -> None:
+            """Celery would otherwise notice SIGTERM only when its poll times out."""
+            hub.add_reader(self._bell, os.read, self._bell, 1)
 
     def _announce(**_: Any) -> None:
         logger.info("The worker for %s is ready.", ", ".join(worker.intakes))
@@ -128,6 +137,7 @@ def serve(
 @cache
 def default_app() -> Celery:
     """For Celery's own commands. Without CHORDAL_REDIS_URL it joins the embedded Redis."""
+    os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")  # It has no login, and can cancel tasks.
     try:
         settings = Settings.load()
         if not settings.redis_url:

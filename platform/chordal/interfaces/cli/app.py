@@ -1,6 +1,5 @@
 """The table of commands, and what every command has in common: loading, errors and exit codes."""
 
-import os
 import signal
 import sys
 from collections.abc import Mapping
@@ -119,9 +118,6 @@ def build(table: Table) -> typer.Typer:
 
 
 def execute(table: Table) -> None:
-    # `python -m` puts it there, where a model's file could stand in for a library.
-    if not sys.flags.safe_path and sys.path[0] == os.getcwd():  # noqa: PTH109
-        del sys.path[0]
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # So that the last command still waits for the stack to end.

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from chordal.client import Client, check_model
 from chordal.core.errors import Conflict
 from chordal.core.hold import Verdict
 from chordal.core.progress import Progress
@@ -61,12 +62,8 @@ def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **detail
     with ExitStack() as stack:
         client = stack.enter_context(connect())
         hold, _ = client.hold(hold_id)
-        stay = not (client.settings.redis_url or standing.find(client.settings))
-        if stay:
-            # Before the decision, so that pools which can't start leave the hold open.
-            # Pools with other settings are running for another command, and will do.
-            with suppress(Conflict):
-                stack.enter_context(connect(workers=True))
+        if stay := standing.is_fleeting(client.settings):
+            _start_workers(client, client.task(hold.task_id), stack)
         decision = client.decide(hold_id, verdict, by, **details)
         told = f"Hold {hold_id} was {wording.decided(decision)}"
         if not stay:
@@ -81,6 +78,16 @@ def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **detail
         if progress.outcome.error:
             return say(f"The task {progress.state}: {progress.outcome.error}", "red")
         return follower.print_answer(progress.outcome.output)
+
+
+def _start_workers(client: Client, progress: Progress, stack: ExitStack) -> None:
+    """Before the decision, so that a missing key leaves the hold open and not the task failed."""
+    if progress.outcome:
+        return
+    if not client.status()["queues"]["chordal.tasks"]["workers"]:
+        check_model(client.settings, progress.task.request.model or progress.task.agent.model)
+    with suppress(Conflict):  # Pools with other settings are running, and they will do.
+        stack.enter_context(connect(workers=True))
 
 
 def _standing(progress: Progress) -> dict[str, Any]:

@@ -30,8 +30,8 @@ class Follower:
     def follow(self, ask: bool, wait: bool = False, replay: bool = True) -> Progress:
         """Until the task ends or, unless we `ask` or `wait`, only holds are left of it."""
         progress = self._client.task(self._task_id)
-        for event in progress.events if replay else ():
-            self._show(event)
+        for past in progress.events if replay else ():
+            self._show(past)
         if not progress.outcome:
             threading.Thread(target=self._listen, args=(len(progress.events),), daemon=True).start()
         self._warn_if_unserved()

@@ -1,7 +1,7 @@
 """`chordal status`, `tasks` and `holds`."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,7 +19,7 @@ def status(json: Json = False) -> None:
     """Show the queues, their workers and what waits."""
     with connect() as client:
         settings = client.settings
-        found = client.status() | {
+        found: dict[str, Any] = client.status() | {
             "embedded": not settings.redis_url,
             "home": str(settings.home),
             "flower": (standing.find(settings) or {}).get("flower"),

@@ -4,7 +4,7 @@ import json
 import select
 import sys
 
-import typer
+import click
 
 from chordal.client import Client
 from chordal.core.errors import Conflict, InvalidInput
@@ -58,7 +58,7 @@ class Prompt:
                 client.deny(hold.id, note=note or None)
             case "e" | "edit" if editable:
                 shown = json.dumps(hold.arguments, indent=2)
-                if (edited := typer.edit(shown, extension=".json")) is not None:
+                if (edited := click.edit(shown, extension=".json")) is not None:
                     client.approve(hold.id, arguments=json_object(edited, "The arguments"))
             case "r" | "result" if interrupted:
                 client.answer(hold.id, note or self._read("Its result: "))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from chordal.client import Client
+from chordal.client import Client, check_model
 from chordal.core.errors import ChordalError, InvalidInput
 from chordal.core.model import LOCAL_NOTICE
 from chordal.core.task import MAX_REQUEST_BYTES, Request
@@ -15,7 +15,7 @@ from chordal.interfaces.cli.following import Follower, print_holds
 from chordal.interfaces.cli.options import json_object, text
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.cli.prompts import at_terminal
-from chordal.interfaces.cli.session import connect
+from chordal.settings import Settings
 
 
 def run(
@@ -78,11 +78,15 @@ def run(
         "limits": limits,
     }
     request = Request.parse(fields, "The task")
-    with connect(workers=True) as client:
-        if detach and not (client.settings.redis_url or standing.find(client.settings)):
+    settings = Settings.load()
+    if standing.is_fleeting(settings):
+        if detach:
             raise InvalidInput(
                 "With --detach nothing would run the task. Start `chordal up` first."
             )
+        if model or not (agent or settings.project_file.exists()):  # No agent can name one.
+            check_model(settings, model)
+    with Client(settings) as client:
         task_id = client.submit_request(request)
         if detach:
             return emit({"id": task_id}) if json else write(task_id)

@@ -31,3 +31,8 @@ def find(settings: Settings) -> dict[str, Any] | None:
     except FileNotFoundError:
         pass
     return None
+
+
+def is_fleeting(settings: Settings) -> bool:
+    """Whether the workers may end with this command."""
+    return not settings.redis_url and find(settings) is None

@@ -44,7 +44,7 @@ def _describe(event: Event, data: dict[str, Any]) -> str:
         case journal.CALLED:
             return call(data["capability"], data["arguments"])
         case journal.RETURNED:
-            return "error: " * data.get("error", False) + str(data["content"])
+            return ("error: " if data.get("error") else "") + str(data["content"])
         case journal.HELD:
             hold = Hold.load(data["hold"])
             return f"{hold.kind} {hold.id}: {hold.reason}"
