@@ -4,14 +4,15 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, TaskRevokedError
 from kombu.utils.json import dumps
 from pydantic_core import to_json
 
 from chordal import wire
-from chordal.core.errors import TaskCancelled, TaskFailed
+from chordal.core.errors import InvalidInput, TaskCancelled, TaskFailed
 from chordal.core.task import Request
 from chordal.engine import lifecycle
+from chordal_workers import user_chords
 from chordal_workers.worker import Worker
 
 _KEPT_HEADERS = ("id", "root_id", "parent_id", "group", "group_index", "stamped_headers", "stamps")
@@ -33,11 +34,15 @@ def arrive(
         if deliver:
             worker.stores.ledger.attach(task_id, deliver)
         return worker.turns.take(task_id, "1")
-    task = lifecycle.prepare(worker.stores, task_id, request_from(args, kwargs))
+    try:
+        task = lifecycle.prepare(worker.stores, task_id, request_from(args, kwargs))
+    except InvalidInput:
+        if not worker.stores.queries.knows(task_id):
+            raise
+        return worker.turns.take(task_id, "1")  # Redelivered after the catalog changed.
     trace = {name: headers[name] for name in _TRACE_HEADERS if headers.get(name)}
-    return worker.turns.start(
-        task, lifecycle.scope_of(task, headers.get("root_id"), trace), deliver
-    )
+    worker.turns.start(task, lifecycle.scope_of(task, headers.get("root_id"), trace), deliver)
+    return user_chords.watch(worker.stores, headers) if deliver else None
 
 
 def request_from(args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
@@ -78,7 +83,15 @@ def deliver(worker: Worker, task: Any, started: float) -> dict[str, Any] | None:
         result = worker.stores.result(request.id)
     except TaskCancelled as error:
         tell_flower("task-revoked", terminated=True, signum=None, expired=False)
-        task.backend.mark_as_revoked(request.id, str(error), request=request, store_result=False)
+        # Unlike `mark_as_revoked`, this also ends the rest of a chain, which would wait for ever.
+        task.backend.mark_as_failure(
+            request.id,
+            TaskRevokedError(*error.args),
+            None,
+            request,
+            call_errbacks=False,
+            state="REVOKED",
+        )
         raise Ignore from None
     except TaskFailed as error:
         tell_flower("task-failed", exception=repr(error), traceback=None)

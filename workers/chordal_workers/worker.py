@@ -32,7 +32,7 @@ from chordal.ledger.transitions import Ledger
 from chordal.plugins import Setup
 from chordal.project import Project
 from chordal.settings import Settings
-from chordal_workers import chores
+from chordal_workers import chores, user_chords
 from chordal_workers.intake import Intake
 from chordal_workers.pool import Threads
 from chordal_workers.pulse import Pulse
@@ -157,6 +157,7 @@ class Worker:
             "deadline": partial(recovery.recover, stores, policy, "deadline"),
             "limit": partial(recovery.enforce_time_limit, stores),
             "hold": partial(holds.expire, stores),
+            user_chords.KIND: partial(user_chords.renew, stores),
         }
         archive = partial(chores.archive_finished, Outbox(stores.ledger.link), stores.archive)
         self.cleanup.callback(chores.attempt, archive)

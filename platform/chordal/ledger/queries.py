@@ -25,6 +25,11 @@ class Queries:
         """Whether the task was admitted. This holds for a while after it was archived."""
         return bool(self.link("EXISTS", task_key(task_id), f"chordal:done:{task_id}"))
 
+    def admitted_at(self, task_id: str) -> float | None:
+        """None unless the task is in the ledger."""
+        score = self.link("ZSCORE", "chordal:live", task_id)
+        return float(score) if score else None
+
     def journal(self, task_id: str, start: int = 0) -> tuple[list[Event], int] | None:
         """The events from a position on, and the next position; None if the task is not here."""
         key = journal_key(task_id)
