@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from hashlib import sha256
-from types import CodeType
-from typing import Any, TypeVar, get_type_hints, overload
+from types import CodeType, SimpleNamespace
+from typing import Annotated, Any, TypeVar, cast, get_type_hints, overload
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from chordal.core.call import Arguments, Call
@@ -55,6 +57,11 @@ def capability(
     """
 
     def mark(function: Function) -> Function:
+        if not (callable(function) and hasattr(function, "__qualname__")):
+            raise InvalidInput(
+                f"@capability takes a function and options by name, as in "
+                f'@capability(effect="read"). It got {function!r}.'
+            )
         signature = _Signature(function)
         fields = {
             "name": name or function.__name__,
@@ -75,8 +82,11 @@ def capability(
             preview=preview and signature.by_name(preview),
             covers=covers and signature.by_name(covers),
         )
-        setattr(function, ATTRIBUTE, marked)
-        return function
+        # A bound method takes no attributes, and a function may be marked under a second name.
+        plain = inspect.isfunction(function) and not hasattr(function, ATTRIBUTE)
+        holder: Any = function if plain else update_wrapper(partial(function), function)
+        setattr(holder, ATTRIBUTE, marked)
+        return cast(Function, holder)
 
     return mark(function) if function else mark
 
@@ -98,7 +108,9 @@ class _Signature:
         docstring = docstring_parser.parse(inspect.getdoc(function) or "")
         self.description = (docstring.description or "").strip()
         try:
-            hints = get_type_hints(function, include_extras=True)
+            if inspect.isasyncgenfunction(function):
+                raise TypeError("a capability returns its result, and this one yields")
+            hints = _parameter_hints(function)
             self._hidden = [name for name, hint in hints.items() if hint in (Call, Call | None)]
             self._model = self._arguments_model(hints, docstring)
             self.schema = self._model.model_json_schema(schema_generator=_Untitled)
@@ -108,9 +120,7 @@ class _Signature:
         del self.schema["title"]
         simple = (str, int, float, bool)
         self.checks_more_than_schema = any(
-            hint not in simple
-            for key, hint in hints.items()
-            if key not in (*self._hidden, "return")
+            hint not in simple for key, hint in hints.items() if key not in self._hidden
         )
 
     def _arguments_model(
@@ -121,14 +131,25 @@ class _Signature:
         for name, parameter in inspect.signature(self._function).parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"a model can't pass {parameter} by name")
-            if name not in self._hidden:
-                default = ... if parameter.default is parameter.empty else parameter.default
-                extra: dict[str, Any] = (
-                    {"description": described[name]} if name in described else {}
+            if name in ("self", "cls") and name not in hints:
+                raise TypeError(
+                    "mark a method on an instance: `name = capability(instance.method)`"
                 )
+            if name not in self._hidden:
+                hint = hints.get(name, Any)
+                notes = [
+                    note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)
+                ]
+                extra: dict[str, Any] = {}
+                if description := described.get(name) or " ".join(notes):
+                    extra["description"] = description
+                if (
+                    not isinstance(parameter.default, FieldInfo)
+                    and parameter.default is not parameter.empty
+                ):
+                    extra["default"] = parameter.default
                 # Aliased, so that a parameter may be called `schema`, `json` or `_id`.
-                field = Field(default, alias=name, **extra)
-                fields[f"field_{name}"] = (hints.get(name, Any), field)
+                fields[f"field_{name}"] = (hint, Field(alias=name, **extra))
         return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
 
     def bind(self, arguments: Arguments) -> Arguments:
@@ -144,6 +165,18 @@ class _Signature:
 
     def by_name(self, function: Callable[..., Any]) -> Callable[[Any, Arguments], Any]:
         return lambda first, arguments: function(first, **self.bind(arguments))
+
+
+def _parameter_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    """Without the return type, which is often imported only for type checkers."""
+    parameters = inspect.signature(function).parameters
+    written = {name: p.annotation for name, p in parameters.items() if p.annotation is not p.empty}
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    hints = get_type_hints(SimpleNamespace(__annotations__=written), names, include_extras=True)
+    for name, parameter in parameters.items():
+        if isinstance(parameter.default, FieldInfo):  # As in `count: int = Field(3, gt=0)`.
+            hints[name] = Annotated[hints.get(name, Any), parameter.default]
+    return hints
 
 
 def _revision(function: Callable[..., Any]) -> str:
