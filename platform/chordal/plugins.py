@@ -66,6 +66,11 @@ class Setup:
             self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])
         for plugin in sorted(entry_points(group=PLUGINS), key=lambda plugin: plugin.name):
             plugin.load()(self)
+        for keys in self.project.config.policy.idle_rules(self.capabilities.values()):
+            raise InvalidInput(
+                f"{self.project.where('policy', *keys)}: this rule would never apply, because the "
+                f"capability has no `covers` for the text in brackets. Give its name alone."
+            )
 
 
 def import_user_module(project: Project, name: str, *keys: str | int) -> ModuleType:
@@ -74,13 +79,19 @@ def import_user_module(project: Project, name: str, *keys: str | int) -> ModuleT
         # Last, so that a file written to the workspace can't stand in for a library.
         sys.path.append(str(project.folder))
     try:
-        return import_module(name)
+        module = import_module(name)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename.startswith(str(project.folder))]
         place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
         cause = error if isinstance(error, ChordalError) else f"{type(error).__name__}: {error}"
         raise InvalidInput(f"{project.where(*keys)}: can't import {name}: {cause}{place}") from None
+    beside, found = project.folder / f"{name}.py", getattr(module, "__file__", None)
+    if beside.is_file() and not (found and beside.samefile(found)):
+        raise InvalidInput(
+            f"{project.where(*keys)}: an installed module is also named {name}. Rename {beside}."
+        )
+    return module
 
 
 def _by_name(sources: dict[str, list[Capability]]) -> dict[str, Capability]:

@@ -37,6 +37,8 @@ class Project:
     @classmethod
     def load(cls, settings: Settings) -> Self:
         file = settings.project_file
+        if not file.exists() and (stray := file.with_suffix(".yml")).exists():
+            raise InvalidInput(f"{stray} would be ignored, policy and all. Rename it {file.name}.")
         document = Document.read(file) if settings.config or file.exists() else Document(str(file))
         if not isinstance(document.data, dict | None):
             raise InvalidInput(f"{file}, line 1: expected sections such as `capabilities:`")

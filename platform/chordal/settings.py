@@ -10,7 +10,7 @@ from platformdirs import user_state_path
 from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from chordal.core.errors import InvalidInput
+from chordal.core.errors import InvalidInput, unknown
 from chordal.core.record import Location, explain
 
 ENV_FILES = (".env", ".env.sandbox")
@@ -65,6 +65,9 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, **overrides: Any) -> Self:
+        for name in overrides:
+            if name not in cls.model_fields and not name.startswith("_"):
+                raise InvalidInput(unknown("setting", name, cls.model_fields))
         try:
             return cls(**overrides)
         except ValidationError as error:

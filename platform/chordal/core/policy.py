@@ -1,14 +1,14 @@
 """Which calls run unasked, which are held and which never run."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from chordal.core.capability import Definition
+from chordal.core.capability import Capability, Definition
 from chordal.core.record import Record
 
 _RULE = r"^([^()]+)(?:\((.+)\))?$"
@@ -54,6 +54,15 @@ class Policy(Record):
         ):
             return Ruling("allow")
         return Ruling("ask", f"its effect is {definition.effect} and autonomy is {self.autonomy}")
+
+    def idle_rules(self, capabilities: Collection[Capability]) -> Iterator[tuple[str, int]]:
+        """The list and position of each rule with a text that its capabilities can't match."""
+        for action in ("allow", "ask", "deny"):
+            for position, rule in enumerate(getattr(self, action)):
+                glob, has_text, _ = rule.partition("(")
+                named = [c for c in capabilities if fnmatchcase(c.definition.name, glob.strip())]
+                if has_text and named and not any(each.covers for each in named):
+                    yield action, position
 
     def denies(self, name: str) -> bool:
         """Whether no call of this capability can ever run."""
