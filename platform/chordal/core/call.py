@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from threading import Event as Flag
 from typing import Any, Self
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from chordal.core.journal import Event
 from chordal.core.record import Record
@@ -59,7 +59,10 @@ class Result:
 
     @classmethod
     def of(cls, value: Any, error: bool = False) -> Self:
-        text = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        try:
+            text = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        except PydanticSerializationError:
+            text = repr(value)  # The call did run. Told that it failed, a model would repeat it.
         if len(text) > MAX_RESULT_CHARS:
             return cls(
                 f"The call ran, but its result has {len(text):,} characters and the limit is "

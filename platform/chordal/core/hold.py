@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import StringConstraints, model_validator
 
-from chordal.core.call import Arguments
+from chordal.core.call import MAX_RESULT_CHARS, Arguments
 from chordal.core.record import Record
 from chordal.core.task import Scope
 
@@ -66,6 +66,7 @@ class Decision(Record):
             raise ValueError("only an approval takes `arguments`")
         if (self.value is not None) != (self.verdict == "answered"):
             raise ValueError("an answer needs a `value`, and nothing else takes one")
+        self.check_size(MAX_RESULT_CHARS)
         return self
 
     def repeats(self, other: "Decision") -> bool:

@@ -5,10 +5,15 @@ from hashlib import sha256
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import PydanticSerializationError
 
 from chordal.core.errors import InvalidInput
 
 Location = tuple[int | str, ...]
+_PLAINER = {
+    "tuple_type": "Input should be a list, such as [a, b]",
+    "model_type": "Input should be a mapping of fields",
+}
 
 
 class Record(BaseModel):
@@ -33,6 +38,15 @@ class Record(BaseModel):
     def dump(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
 
+    def check_size(self, limit: int) -> None:
+        """For a validator: raises `ValueError` unless the record is JSON of at most this size."""
+        try:
+            size = len(self.dump())
+        except PydanticSerializationError as error:
+            raise ValueError(f"it can't be stored as JSON ({error})") from None
+        if size > limit:
+            raise ValueError(f"it has {size:,} bytes and the limit is {limit:,}")
+
     def plain(self) -> dict[str, Any]:
         """Every field, as JSON's types."""
         return self.model_dump(mode="json")
@@ -52,6 +66,7 @@ def explain(error: ValidationError, where: Callable[[Location], str]) -> str:
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             text = f"unknown field {field!r}"
         else:
-            text = f"{field}: " * bool(field) + problem["msg"].removeprefix("Value error, ")
+            message = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+            text = f"{field}: " * bool(field) + message
         lines.append(f"{where(problem['loc'])}: {text}")
     return "\n".join(lines)

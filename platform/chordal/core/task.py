@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import to_json
 
 from chordal.core.agent import MAX_OFFERED, Agent
 from chordal.core.errors import TaskCancelled, TaskFailed
@@ -47,12 +47,7 @@ class Request(Record):
     def _asks_something_storable(self) -> Self:
         if self.input is None and not (self.prompt or "").strip():
             raise ValueError("the prompt is empty; give a prompt, or an agent and its input")
-        try:
-            size = len(self.dump())
-        except PydanticSerializationError as error:
-            raise ValueError(f"it can't be stored as JSON ({error})") from None
-        if size > MAX_REQUEST_BYTES:
-            raise ValueError(f"it has {size:,} bytes and the limit is {MAX_REQUEST_BYTES:,}")
+        self.check_size(MAX_REQUEST_BYTES)
         return self
 
     @property

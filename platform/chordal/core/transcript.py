@@ -24,7 +24,7 @@ def opening(progress: Progress) -> list[Message]:
     return [{"role": "system", "content": system}] if system else []
 
 
-def exchange(progress: Progress) -> list[Message]:
+def exchange(progress: Progress, current: bool = True) -> list[Message]:
     """A task's own messages. Every call has a result, or providers would refuse them."""
     messages: list[Message] = [{"role": "user", "content": progress.task.request.text}]
     edits = {
@@ -41,9 +41,8 @@ def exchange(progress: Progress) -> list[Message]:
             messages.append(event.data["message"])
             for position, call in enumerate(event.data["message"].get("tool_calls", ())):
                 step = f"{event.step}.{position}"
-                content = edits.get(step, "") + _shown(
-                    step, progress.results.get(step, _UNFINISHED)
-                )
+                result = progress.results.get(step, _UNFINISHED)
+                content = edits.get(step, "") + _shown(result, step if current else None)
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": content})
     return messages
 
@@ -53,7 +52,7 @@ def conversation(earlier: Iterable[Progress]) -> list[Message]:
     messages: list[Message] = []
     for progress in earlier:
         if progress.turns and progress.outcome:
-            messages += exchange(progress)
+            messages += exchange(progress, current=False)
             if messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": f"[{progress.outcome.error}]"})
     return messages
@@ -63,11 +62,10 @@ def is_paged(result: Result) -> bool:
     return len(result.content) > PAGE_CHARS
 
 
-def _shown(step: str, result: Result) -> str:
+def _shown(result: Result, step: str | None) -> str:
+    """An earlier task's result has no `step`: the pager would read this task's of that number."""
     text = result.content
     if is_paged(result):
-        text = (
-            f"{text[:PAGE_CHARS]}\n[{len(text) - PAGE_CHARS} more characters. To go on, "
-            f'call {PAGER} with {{"step": "{step}", "offset": {PAGE_CHARS}}}]'
-        )
+        how = f'. To go on, call {PAGER} with {{"step": "{step}", "offset": {PAGE_CHARS}}}'
+        text = f"{text[:PAGE_CHARS]}\n[{len(text) - PAGE_CHARS} more characters{how * bool(step)}]"
     return f"Error: {text}" if result.error else text

@@ -12,13 +12,14 @@ from chordal.core.errors import Conflict, InvalidInput
 from chordal.core.hold import EXPIRY, Decision, Hold, Verdict
 from chordal.core.journal import Event
 from chordal.core.record import Record
+from chordal.core.task import Name
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Route
 
 
 class HoldFilter(Record):
     task_id: str | None = None
-    tenant: str | None = None
+    tenant: Name | None = None
     offset: int = Field(0, ge=0)
     limit: int = Field(100, gt=0, le=10_000)
 
@@ -35,6 +36,8 @@ def open_holds(stores: Stores, filter: HoldFilter) -> list[Hold]:
 
 def decide(stores: Stores, verdict: Verdict, fields: dict[str, Any]) -> Decision:
     """Repeating a decision changes nothing; contradicting it raises `Conflict`."""
+    if verdict not in ("approved", "denied", "answered"):
+        raise InvalidInput(f"A verdict is approved, denied or answered, not {verdict!r}.")
     now = datetime.now(UTC)
     decision = Decision.parse(fields | {"verdict": verdict, "at": now}, "The decision")
     hold, stands = stores.hold(decision.hold_id)
