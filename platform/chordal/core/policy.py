@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import AfterValidator, Field
 
 from chordal.core.capability import Capability, Definition
 from chordal.core.record import Record
 
 _RULE = r"^([^()]+)(?:\((.+)\))?$"
-Rule = Annotated[str, StringConstraints(strip_whitespace=True, pattern=_RULE)]
+
+
+def _well_formed(rule: str) -> str:
+    if not re.match(_RULE, rule.strip()):
+        raise ValueError("a rule is a name or glob, or `name(text)` in quotes")
+    return rule.strip()
+
+
+Rule = Annotated[str, AfterValidator(_well_formed)]
 """A name glob, with an optional text that the capability matches: `run_command(git status)`."""
 
 _UNASKED = {"cautious": ("read",), "proactive": ("read", "write")}
