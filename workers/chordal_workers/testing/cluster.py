@@ -141,6 +141,9 @@ class Cluster:
         """A stock Celery client."""
         app = Celery(broker=self.redis.url, backend=self.redis.url, set_as_current=False)
         self._cleanup.callback(app.close)
+        # Else each `AsyncResult` that is collected later tries to reach the stopped Redis.
+        self._cleanup.callback(app.backend.result_consumer.subscribed_to.clear)
+        self._cleanup.callback(app.backend.result_consumer.stop)
         return app
 
     def run(self, prompt: str, *replies: Any, **fields: Any) -> dict[str, Any]:
