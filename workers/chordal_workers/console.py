@@ -1,6 +1,8 @@
 """The `chordal` command: the commands over the client, and those that run workers."""
 
-from chordal.interfaces.cli.app import COMMANDS, execute
+import gc
+import sys
+from contextlib import ExitStack
 
 SERVING = {
     "up": ("chordal_workers.commands.up:up", "Run the three pools and Flower until stopped."),
@@ -9,4 +11,12 @@ SERVING = {
 
 
 def main() -> None:
-    execute(COMMANDS | SERVING)
+    with ExitStack() as stack:
+        stack.callback(gc.freeze)  # Spares the exit a collection over every imported module.
+        if sys.argv[1:2] == ["run"] and not {"-h", "--help"} & {*sys.argv}:
+            from chordal_workers.embedded import head_start
+
+            stack.enter_context(head_start())
+        from chordal.interfaces.cli.app import COMMANDS, execute
+
+        execute(COMMANDS | SERVING)

@@ -90,6 +90,11 @@ class RedisServer:
                 raise Unavailable(f"An earlier Redis on port {self.port} won't stop. End it.")
             time.sleep(0.05)
 
+    def shut_down(self) -> None:
+        """Redis acts on a signal only at its next tick, and on a command at once."""
+        self._ask("SHUTDOWN")
+        self.process.terminate()
+
     def stop(self) -> None:
         self.process.terminate()
         self.process.wait()

@@ -9,7 +9,7 @@ import typer
 
 from chordal import wire
 from chordal.core.errors import InvalidInput
-from chordal.interfaces.cli import standing
+from chordal.interfaces import standing
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.settings import Settings
 from chordal_workers import dashboard

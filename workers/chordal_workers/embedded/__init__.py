@@ -8,30 +8,56 @@ of the first command that needs them without it ever being written down.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from chordal.core.errors import ChordalError
 from chordal_workers.embedded.membership import Membership
 
 if TYPE_CHECKING:
     from chordal.settings import Settings
+
+_early: dict[Path, Membership] = {}
 
 
 @contextmanager
 def join(settings: Settings, workers: bool) -> Iterator[str]:
     """Yields the URL of the project's Redis. With `workers`, the pools consume by then, with the
     project's files as they are now, and their catalog is published."""
-    home = settings.private_home()
-    redis, pools = Membership(home, "redis"), Membership(home, "pools")
+    redis = Membership(settings.private_home(), "redis")
     with ExitStack() as leave:
         leave.callback(redis.leave)
-        leave.callback(pools.leave)
-        if workers:
-            from chordal_workers.embedded import agreement
-
-            pools.enter(agreement.orders(settings))  # First, since their imports take longest.
+        if workers:  # First, since their imports take longest.
+            pools = _early.pop(settings.home, None) or _enter_pools(settings)
+            leave.callback(pools.leave)
         redis.enter()
         url = redis.wait()["url"]
         if workers:
+            from chordal_workers.embedded import agreement
+
             agreement.settle(settings, pools)
         yield url
+
+
+@contextmanager
+def head_start() -> Iterator[None]:
+    """For a command that is about to join with workers: they start while it is still importing."""
+    from chordal.settings import Settings
+
+    with suppress(ChordalError, OSError):  # The command will meet it too, and report it.
+        if not (settings := Settings.load()).redis_url:
+            _early[settings.home] = _enter_pools(settings)
+    try:
+        yield
+    finally:
+        while _early:
+            _early.popitem()[1].leave()
+
+
+def _enter_pools(settings: Settings) -> Membership:
+    from chordal_workers.embedded import agreement  # The keeper of Redis does without pydantic.
+
+    pools = Membership(settings.private_home(), "pools")
+    pools.enter(agreement.orders(settings))
+    return pools

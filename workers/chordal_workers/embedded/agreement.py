@@ -12,7 +12,6 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from chordal.core.errors import Conflict
-from chordal.project import Project
 from chordal.settings import ENV_FILES, Settings, variable
 from chordal_workers.embedded.membership import Membership, Report
 
@@ -27,6 +26,8 @@ def orders(settings: Settings) -> Report:
 
 def settle(settings: Settings, pools: Membership) -> None:
     """Returns once the pools are ready and would do what this command's own would."""
+    from chordal.project import Project  # Not before the pools have been set going.
+
     Project.load(settings)  # So that a broken file is refused at once, and replaces no pools.
     if not pools.started:
         report = pools.look()

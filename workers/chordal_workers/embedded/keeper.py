@@ -1,5 +1,6 @@
 """The background process that keeps the embedded Redis, or the pools, while it has members."""
 
+import gc
 import json
 import os
 import signal
@@ -22,6 +23,8 @@ def keep(place: Place, services: list[Service], facts: Report) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
     told: Report | None = None
+    gc.freeze()
+    gc.enable()
     try:
         while signal.SIGTERM not in signals and not try_lock(members):
             if signal.SIGHUP in signals:
@@ -41,6 +44,7 @@ def keep(place: Place, services: list[Service], facts: Report) -> None:
 def main(name: str, home: Path) -> None:
     os.closerange(KEEPER_LOCK + 1, 1024)  # Someone may be waiting for a pipe among them to close.
     os.set_inheritable(KEEPER_LOCK, False)
+    gc.disable()  # Imports make no garbage, and looking for it takes a tenth of their time.
     place, orders = Place(home, name), json.load(sys.stdin)
     with ExitStack() as cleanup:
         try:

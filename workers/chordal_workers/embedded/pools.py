@@ -9,7 +9,7 @@ from pathlib import Path
 
 from celery import signals
 
-from chordal.interfaces.cli import standing
+from chordal.interfaces import standing
 from chordal.settings import Settings
 from chordal_workers.celery_app import CONCURRENCY, serve
 from chordal_workers.embedded import agreement, join
@@ -30,7 +30,6 @@ def embedded(orders: Report) -> Iterator[list[Service]]:
     settings = Settings.load(_env_file=None, **orders["settings"])
     with join(settings, workers=False) as url:
         settings = settings.model_copy(update={"redis_url": url})
-        gc.freeze()
         yield [
             Service(kind, partial(_run, settings, kind), log_file(settings.home, kind), GRACE[kind])
             for kind in CONCURRENCY
@@ -38,9 +37,12 @@ def embedded(orders: Report) -> Iterator[list[Service]]:
 
 
 def _run(settings: Settings, kind: str, ready: Ready) -> None:
+    gc.disable()  # As in the keeper, until the imports are done.
     files = agreement.stamps(agreement.rule_files(settings))
 
     def report(**_: object) -> None:
+        gc.freeze()
+        gc.enable()
         code = agreement.stamps(_project_modules(settings.project_file.parent))
         ready({"files": files | code} if kind == "capabilities" else {})
 

@@ -21,7 +21,7 @@ def service(home: Path) -> Service:
 
     def run(ready: Ready) -> None:
         server.start(detached=False)
-        signal.signal(signal.SIGTERM, lambda *_: server.process.terminate())
+        signal.signal(signal.SIGTERM, lambda *_: server.shut_down())
         ready({"url": server.url})
         server.process.wait()
 

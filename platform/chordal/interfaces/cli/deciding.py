@@ -10,7 +10,8 @@ from chordal.core.errors import Conflict
 from chordal.core.hold import Verdict
 from chordal.core.progress import Progress
 from chordal.core.task import State
-from chordal.interfaces.cli import standing, wording
+from chordal.interfaces import standing
+from chordal.interfaces.cli import wording
 from chordal.interfaces.cli.following import Follower, print_holds
 from chordal.interfaces.cli.options import By, TaskId, json_object, text
 from chordal.interfaces.cli.output import Json, emit, say, write

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from chordal.core.task import State
-from chordal.interfaces.cli import standing, wording
+from chordal.interfaces import standing
+from chordal.interfaces.cli import wording
 from chordal.interfaces.cli.options import Tenant, text
 from chordal.interfaces.cli.output import Json, count, emit, say, table, write
 from chordal.interfaces.cli.session import connect

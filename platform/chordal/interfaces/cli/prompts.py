@@ -4,8 +4,6 @@ import json
 import select
 import sys
 
-import click
-
 from chordal.client import Client
 from chordal.core.errors import Conflict, InvalidInput
 from chordal.core.hold import Hold
@@ -57,8 +55,7 @@ class Prompt:
             case "n" | "no":
                 client.deny(hold.id, note=note or None)
             case "e" | "edit" if editable:
-                shown = json.dumps(hold.arguments, indent=2)
-                if (edited := click.edit(shown, extension=".json")) is not None:
+                if (edited := _edit(json.dumps(hold.arguments, indent=2))) is not None:
                     client.approve(hold.id, arguments=json_object(edited, "The arguments"))
             case "r" | "result" if interrupted:
                 client.answer(hold.id, note or self._read("Its result: "))
@@ -73,3 +70,13 @@ class Prompt:
         if not (line := sys.stdin.readline()):
             raise EOFError
         return line.strip()
+
+
+def _edit(text: str) -> str | None:
+    """In $VISUAL or $EDITOR. None if it was not saved."""
+    import click
+
+    try:
+        return click.edit(text, extension=".json")
+    except click.ClickException as error:
+        raise InvalidInput(f"{error.message}. Set EDITOR to an editor that is installed.") from None

@@ -9,7 +9,7 @@ from chordal.client import Client, check_model
 from chordal.core.errors import ChordalError, InvalidInput
 from chordal.core.model import LOCAL_NOTICE
 from chordal.core.task import MAX_REQUEST_BYTES, Request
-from chordal.interfaces.cli import standing
+from chordal.interfaces import standing
 from chordal.interfaces.cli.app import Exit
 from chordal.interfaces.cli.following import Follower, print_holds
 from chordal.interfaces.cli.options import json_object, text
