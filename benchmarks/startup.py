@@ -40,7 +40,10 @@ def main(runs: int) -> None:
         timed("run", "Say hello.")
         for _ in range(runs):
             start, end = timed("run", "Say hello.")
-            found = {"run, to the model": asked[-1] - start, "run, from the answer": end - asked[-1]}
+            found = {
+                "run, to the model": asked[-1] - start,
+                "run, from the answer": end - asked[-1],
+            }
             for command in ("--help", "tasks"):
                 start, end = timed(command)
                 found[command] = end - start

@@ -86,7 +86,7 @@ def _carry(app: Celery, worker: Worker) -> None:
             signals.worker_shutdown.connect(lambda **_: worker.close(), weak=False)
             signals.worker_ready.connect(_announce, weak=False)
 
-    class Introduce(bootsteps.Step):
+    class Introduce(bootsteps.StartStopStep):
         def __init__(self, parent: Any, **options: Any) -> None:
             super().__init__(parent, **options)
             worker.consumer = parent
@@ -137,7 +137,10 @@ def serve(
 @cache
 def default_app() -> Celery:
     """For Celery's own commands. Without CHORDAL_REDIS_URL it joins the embedded Redis."""
-    os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")  # It has no login, and can cancel tasks.
+    if "flower.app" in sys.modules:
+        from chordal_workers import flower_rules
+
+        flower_rules.apply()
     try:
         settings = Settings.load()
         if not settings.redis_url:

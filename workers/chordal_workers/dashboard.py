@@ -1,5 +1,6 @@
 """Flower, set up for Chordal."""
 
+import os
 import socket
 from pathlib import Path
 
@@ -24,7 +25,17 @@ def choose_port(wanted: int | None) -> int:
 
 def service(settings: Settings, port: int, log: Path) -> Service:
     def run(ready: Ready) -> None:
-        ready({})
-        create_app(settings).start(["flower", "--address=127.0.0.1", f"--port={port}"])
+        from tornado.ioloop import IOLoop
+
+        from chordal_workers import flower_rules
+
+        flower_rules.apply()
+        # It would run ./flowerconfig.py, which a model may have written.
+        os.environ.setdefault("FLOWER_CONF", os.devnull)
+        app = create_app(settings)
+        app.control.enable_events()  # Pools that were running before us don't send any yet.
+        # The loop runs once Flower listens. Its event receiver gets a moment to subscribe.
+        IOLoop.current().add_callback(IOLoop.current().call_later, 0.3, ready, {})
+        app.start(["flower", f"--port={port}"])
 
     return Service("Flower", run, log, grace=2)

@@ -15,7 +15,7 @@ from chordal.settings import Settings
 from chordal_workers import dashboard
 from chordal_workers.embedded import join, pools
 from chordal_workers.embedded.membership import log_file
-from chordal_workers.embedded.supervisor import Service, Supervisor
+from chordal_workers.embedded.supervisor import Supervisor
 
 
 def up(
@@ -27,34 +27,39 @@ def up(
     json: Json = False,
 ) -> None:
     """Run the three pools and Flower until stopped. Other commands of this project use them."""
-    given = settings = Settings.load()
-    services: list[Service] = []
+    settings = Settings.load()
     port = dashboard.choose_port(flower_port) if flower else None
-    facts = {"flower": port and f"http://127.0.0.1:{port}"}
+    page = f"http://127.0.0.1:{port}" if port else None
     with ExitStack() as cleanup:
-        cleanup.enter_context(standing.announce(settings, facts))
-        if settings.redis_url:
-            services += pools.services(settings)
-        else:
-            url = cleanup.enter_context(join(settings, workers=True))
-            settings = settings.model_copy(update={"redis_url": url})
+        cleanup.enter_context(standing.announce(settings, {"flower": page}))
+        url = settings.redis_url or cleanup.enter_context(join(settings, workers=True))
+        # Flower asks for the workers only once, so it comes after them.
+        stages = [pools.services(settings)] if settings.redis_url else []
         if port:
-            services.append(dashboard.service(settings, port, log_file(settings.home, "flower")))
-        supervisor, stops = Supervisor(services), []
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, lambda number, _: stops.append(number))
+            connected = settings.model_copy(update={"redis_url": url})
+            stages.append([dashboard.service(connected, port, log_file(settings.home, "flower"))])
+        supervisor, stops = Supervisor(), _stop_signals()
         cleanup.callback(supervisor.stop)
-        supervisor.start()
-        while not (supervisor.ready or stops):
-            if supervisor.error:
-                raise InvalidInput(supervisor.error)
-            supervisor.tend(0.05)
+        for services in stages:
+            supervisor.add(services)
+            while not (supervisor.ready or stops):
+                if supervisor.error:
+                    raise InvalidInput(supervisor.error)
+                supervisor.tend(0.05)
         if not stops:
-            _greet(given, settings.redis_url or "", facts["flower"] or None, json)
+            _greet(settings, url, page, json)
         while not stops:
             supervisor.tend(0.1)
         say("Stopping. Running calls get a moment to end.")
+
+
+def _stop_signals() -> list[int]:
+    """A list that gains an entry with each."""
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda number, _: received.append(number))
+    return received
 
 
 def _greet(settings: Settings, url: str, flower: str | None, json: bool) -> None:

@@ -18,8 +18,9 @@ KEEPER_LOCK = 3
 
 def keep(place: Place, services: list[Service], facts: Report) -> None:
     members = place.open("members")
-    supervisor = Supervisor(services, private=[KEEPER_LOCK, members.fileno()])
-    signals: list[int] = [signal.SIGHUP]
+    supervisor = Supervisor(private=[KEEPER_LOCK, members.fileno()])
+    supervisor.add(services)
+    signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
     told: Report | None = None
@@ -29,7 +30,7 @@ def keep(place: Place, services: list[Service], facts: Report) -> None:
         while signal.SIGTERM not in signals and not try_lock(members):
             if signal.SIGHUP in signals:
                 signals.remove(signal.SIGHUP)
-                supervisor.start()
+                supervisor.replace()
                 told = None
             supervisor.tend(0.02)
             if (supervisor.ready or supervisor.error) and supervisor.reports != told:

@@ -36,7 +36,7 @@ def try_lock(file: IO[str]) -> bool:
 def log_file(home: Path, name: str) -> Path:
     """To be appended to. One that has grown large is put aside first."""
     file = home / "logs" / f"{name}.log"
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if file.exists() and file.stat().st_size > MAX_LOG_BYTES:
         file.replace(file.with_suffix(".old"))
     return file

@@ -43,9 +43,9 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, services: Sequence[Service], private: Sequence[int] = ()) -> None:
+    def __init__(self, private: Sequence[int] = ()) -> None:
         """`private` are descriptors that the children must not keep open."""
-        self._services = services
+        self._services: list[Service] = []
         self._lifeline, held = os.pipe()
         self._private = [held, *private]
         self._children: list[_Child] = []
@@ -55,8 +55,12 @@ class Supervisor:
         self.reports: dict[str, dict[str, Any]] = {}
         """What each service last said. It has an `error` if the service could not start."""
 
-    def start(self) -> None:
-        """Any children from before finish their work meanwhile, and take no more."""
+    def add(self, services: Sequence[Service]) -> None:
+        self._services += services
+        self._due |= dict.fromkeys(services, 0)
+
+    def replace(self) -> None:
+        """Start every service afresh. The old children finish their work, and take no more."""
         for child in self._children:
             os.kill(child.pid, signal.SIGTERM)
         self._retired += self._children
