@@ -1,0 +1,56 @@
+{{- if .Values.keda.enabled }}
+{{- $name := include "chordal.name" . }}
+{{- $redis := include "chordal.redis" . | fromJson }}
+{{- with $redis.passwordSecret }}
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata: {{- include "chordal.metadata" (list $ "redis") | nindent 2 }}
+spec:
+  secretTargetRef:
+    - {parameter: password, name: {{ quote .name }}, key: {{ quote .key }}}
+{{- end }}
+
+{{- range $component, $pool := include "chordal.pools" . | fromJson }}
+{{- /* A queue is one list for each of kombu's bands of priorities. */}}
+{{- $keys := dict "queued" $pool.queue "running" (printf "chordal:running:%s" $pool.queue) }}
+{{- range list 3 6 9 }}
+{{- $_ := set $keys (printf "priority%d" .) (printf "%s\x06\x16%d" $pool.queue .) }}
+{{- end }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata: {{- include "chordal.metadata" (list $ $component) | nindent 2 }}
+spec:
+  scaleTargetRef: {name: {{ $name }}-{{ $component }}}
+  minReplicaCount: {{ int $pool.minReplicas }}
+  maxReplicaCount: {{ int $pool.maxReplicas }}
+  pollingInterval: {{ int $.Values.keda.pollingInterval }}
+  cooldownPeriod: {{ int $.Values.keda.cooldownPeriod }}
+  {{- /* The first pod must live to be scheduled, or --wait never sees the workspace bound. */}}
+  initialCooldownPeriod: 300
+  advanced:
+    {{- /* Left alone, KEDA would go by the largest trigger and not by their sum. */}}
+    scalingModifiers:
+      formula: {{ keys $keys | sortAlpha | join " + " }}
+      target: {{ int $pool.concurrency | quote }}
+      activationTarget: "0"
+      metricType: AverageValue
+  triggers:
+    {{- range $trigger, $key := $keys }}
+    - type: redis
+      name: {{ $trigger }}
+      metadata:
+        address: {{ printf "%s:%d" $redis.host (int $redis.port) | quote }}
+        databaseIndex: {{ int $redis.database | quote }}
+        enableTLS: {{ quote $redis.tls }}
+        {{- with $redis.username }}
+        username: {{ quote . }}
+        {{- end }}
+        listName: {{ toJson $key }}
+        listLength: {{ int $pool.concurrency | quote }}
+      {{- if $redis.passwordSecret }}
+      authenticationRef: {name: {{ $name }}-redis}
+      {{- end }}
+    {{- end }}
+{{- end }}
+{{- end }}
