@@ -111,6 +111,13 @@ def test_a_bad_request_is_a_failure_that_names_the_cause(app, args, fields, mess
         result.get(WAIT)
 
 
+def test_a_message_sent_the_wrong_way_is_never_lost(app):
+    astray = run(app, "Astray.", limits=None, context=None).apply_async(queue="chordal.approvals")
+    assert astray.get(WAIT)["output"] == "Astray."
+    with pytest.raises(InvalidInput, match="takes JSON"):
+        run(app, "Pickled.").apply_async(serializer="pickle").get(WAIT)
+
+
 def test_a_countdown_is_kept(cluster, app):
     sent = time.time()
     result = run(app, "Later.").apply_async(countdown=0.3, link=same(app))

@@ -40,6 +40,8 @@ def test_whatever_goes_wrong_with_a_call_becomes_a_result_for_the_model(cluster,
         (cut, "Invalid arguments"),
         (call("fail", how="no luck"), "ValueError: no luck"),
         (call("fail", how="exit"), "SystemExit"),
+        (call("fail", how="note"), "only Chordal writes 'returned'"),
+        (call("fail", how="later"), "can't be stored as JSON"),
         (call("digits", count=1_000_001), "the limit is 1,000,000"),
     ]
     calls = [each for each, _ in expected]
@@ -109,6 +111,7 @@ def test_an_agents_capabilities_and_the_requests_are_offered_once_each(cluster, 
         ({"agent": "clark"}, "Unknown agent 'clark'. Did you mean 'clerk'"),
         ({"limits": {"turns": 0}}, "limits.turns"),
         ({"context": {"open": open}}, "JSON"),
+        ({"context": json.loads('{"a":' * 198 + "1" + "}" * 198)}, "nested more than 100"),
         ({"prompt": "x" * 2_000_001}, "the limit is 2,000,000"),
     ],
 )

@@ -14,7 +14,8 @@ from celery import signals
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery.worker.strategy import default
 
-from chordal.core.errors import ChordalError
+from chordal import wire
+from chordal.core.errors import ChordalError, InvalidInput
 
 Handler = Callable[..., None]
 
@@ -32,6 +33,13 @@ def strategy(task: Any, app: Any, consumer: Any) -> Handler:
 
     def handle(message: Any, body: Any, _ack: Any, _reject: Any, callbacks: Any) -> None:
         headers = message.headers
+        if message.content_type != "application/json":  # Celery would drop it without a word.
+            error = InvalidInput(f'{task.name} takes JSON. Send it with serializer="json".')
+            task.backend.mark_as_failure(headers.get("id"), error)
+            return
+        if task.name == wire.RUN and wire.TASKS not in task.worker.intakes:
+            _send(task.worker, wire.TASKS, message, at=0)  # It came to another of our queues.
+            return
         if headers.get("eta") and _put_off(task.worker, message):
             return
         if (
@@ -55,9 +63,12 @@ def _put_off(worker: Any, message: Any) -> bool:
     message.headers["eta"] = None
     if eta <= time.time():
         return False
-    queue = message.delivery_info["routing_key"]
-    worker.stores.due.send(queue, json.dumps(message._raw).encode(), eta)
+    _send(worker, message.delivery_info["routing_key"], message, eta)
     return True
+
+
+def _send(worker: Any, queue: str, message: Any, at: float) -> None:
+    worker.stores.due.send(queue, json.dumps(message._raw).encode(), at)
 
 
 def _nothing(*_: object) -> None:

@@ -75,7 +75,9 @@ def register(app: Celery, worker: Worker) -> None:
     decision("chordal.answer", "answered")
 
     @task("chordal.cancel")
-    def cancel(task_id: Any = None, by: Any = None) -> str:
+    def cancel(task_id: Any = None, by: Any = None, **others: Any) -> str:
+        if others:
+            raise InvalidInput(f"chordal.cancel: unknown field {min(others)!r}")
         if not (task_id and by and isinstance(task_id, str) and isinstance(by, str)):
             raise InvalidInput("chordal.cancel needs `task_id` and `by`, both as text.")
         return lifecycle.cancel(worker.stores, task_id, by).value

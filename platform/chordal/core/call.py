@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import isfinite
 from threading import Event as Flag
 from typing import Any, Self
 
 from pydantic_core import PydanticSerializationError, to_json
 
 from chordal.core.journal import Event
-from chordal.core.record import Record
+from chordal.core.record import Record, storable
 
 Arguments = dict[str, Any]
 MAX_RESULT_CHARS = 1_000_000
@@ -96,3 +97,8 @@ class Later:
 
     seconds: float
     state: Any = True
+
+    def __post_init__(self) -> None:
+        if not isfinite(self.seconds):
+            raise ValueError("`Later` needs a finite number of seconds")
+        storable(lambda: to_json(self.state))

@@ -18,6 +18,8 @@ DECIDED = "decided"  # decision: a Decision.
 RETRIED = "retried"  # cause (lost, deadline, unavailable, overflow), reason.
 FINISHED = "finished"  # outcome: an Outcome. Always last.
 TEXT = "text"  # text: a streamed piece of a reply. Sent to listeners, never stored.
+RESERVED = (SUBMITTED, REPLIED, CALLED, RETURNED, HELD, DECIDED, RETRIED, FINISHED, TEXT)
+"""Written only together with the transition that they record, never by a capability."""
 
 
 @dataclass(frozen=True, slots=True)

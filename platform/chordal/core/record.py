@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, from_json
 
 from chordal.core.errors import InvalidInput
 
@@ -40,11 +40,7 @@ class Record(BaseModel):
 
     def check_size(self, limit: int) -> None:
         """For a validator: raises `ValueError` unless the record is JSON of at most this size."""
-        try:
-            size = len(self.dump())
-        except PydanticSerializationError as error:
-            raise ValueError(f"it can't be stored as JSON ({error})") from None
-        if size > limit:
+        if (size := len(storable(self.dump))) > limit:
             raise ValueError(f"it has {size:,} bytes and the limit is {limit:,}")
 
     def plain(self) -> dict[str, Any]:
@@ -56,6 +52,19 @@ class Record(BaseModel):
 
     def digest(self) -> str:
         return sha256(self.dump()).hexdigest()[:16]
+
+
+def storable(dump: Callable[[], bytes]) -> bytes:
+    """The JSON that `dump` gives. Raises `ValueError` if a journal with it couldn't be read."""
+    try:
+        stored = dump()
+    except PydanticSerializationError as error:
+        raise ValueError(f"it can't be stored as JSON ({error})") from None
+    try:  # The parser stops at 200 levels, and the journal and the archive add their own.
+        from_json(b"[" * 100 + stored + b"]" * 100)
+    except ValueError:
+        raise ValueError("it is nested more than 100 levels deep") from None
+    return stored
 
 
 def explain(error: ValidationError, where: Callable[[Location], str]) -> str:

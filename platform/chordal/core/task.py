@@ -43,6 +43,13 @@ class Request(Record):
     idempotency_key: Name | None = None
     limits: Limits = Limits()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
     @model_validator(mode="after")
     def _asks_something_storable(self) -> Self:
         if self.input is None and not (self.prompt or "").strip():

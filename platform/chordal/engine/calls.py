@@ -9,6 +9,8 @@ from inspect import isawaitable
 from threading import Event as Flag
 from typing import Any
 
+from pydantic_core import to_json
+
 from chordal import wire
 from chordal.core import journal
 from chordal.core.call import Call, CallSpec, Later, Question, Result
@@ -16,6 +18,7 @@ from chordal.core.capability import Capability
 from chordal.core.errors import CallError
 from chordal.core.journal import Event
 from chordal.core.policy import Ruling
+from chordal.core.record import storable
 from chordal.engine.dispatch import holding
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
@@ -62,8 +65,14 @@ class Calls:
             state=spec.state,
             stopped=stopped,
             journal=lambda: stores.task(scope.id).events,
-            note=lambda type, data: stores.ledger.note(scope.id, Event(type, claim.step, data)),
+            note=partial(self._note, claim),
         )
+
+    def _note(self, claim: Claim, type: str, data: dict[str, Any]) -> None:
+        if type in journal.RESERVED:
+            raise ValueError(f"only Chordal writes {type!r} events; choose another type")
+        storable(lambda: to_json(data))
+        self._stores.ledger.note(claim.scope.id, Event(type, claim.step, data))
 
     def _attempt(self, claim: Claim, spec: CallSpec, call: Call) -> Result | tuple[Route, float]:
         """The call's result, or where it goes next and after how many seconds."""

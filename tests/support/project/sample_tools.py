@@ -35,8 +35,12 @@ def whoami(call: Call) -> dict[str, object]:
 
 
 @capability(effect="read")
-def fail(how: str) -> str:
-    """Raise an exception, or exit."""
+def fail(how: str, call: Call) -> Later:
+    """Raise an exception, or misbehave in another way."""
+    if how == "note":
+        call.note("returned", {})
+    if how == "later":
+        return Later(0, object())
     if how == "exit":
         sys.exit(3)
     raise ValueError(how)
