@@ -1,0 +1,26 @@
+"""Runs a task with the installed `chordal` command: the embedded stack and a scripted model."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from chordal_workers.testing.model import ScriptedModel, call
+
+project = Path("project")
+project.mkdir()
+(project / "launch.txt").write_text("The launch is on Friday.")
+model = ScriptedModel()
+prompt = model.script("Read the file launch.txt.", call("read_file", path="launch.txt"))
+environment = {name: value for name, value in os.environ.items() if not name.startswith("CHORDAL_")}
+environment |= {
+    "CHORDAL_HOME": str(Path("home").resolve()),
+    "OPENAI_BASE_URL": model.url,
+    "OPENAI_API_KEY": "scripted-key",
+}
+command = [Path(sys.executable).with_name("chordal"), "run", "--json", "--model=scripted", prompt]
+result = json.loads(subprocess.check_output(command, cwd=project, env=environment, timeout=300))
+if "Friday" not in result["output"] or result["turns"] != 2:
+    sys.exit(f"The task gave the wrong result: {result}")
+print(result["output"])
