@@ -1,7 +1,7 @@
 """Connections to the archive's database, and what differs between SQLite and PostgreSQL."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
@@ -61,6 +61,17 @@ class Database:
         with self.connect() as connection, connection.begin():
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _BEFORE_WRITING)
             yield connection
+
+    def vacuum(self, tables: Iterable[str]) -> None:
+        """Write the tables anew, so that their files keep no deleted row. Others wait meanwhile."""
+        with self.connect() as connection:
+            run = connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql
+            if not self.is_sqlite:
+                run(f"VACUUM (FULL, ANALYZE) {', '.join(tables)}")
+                return
+            run("VACUUM")
+            if run("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                raise Unavailable(f"A reader keeps old pages in {self}-wal. End it and try again.")
 
     def close(self) -> None:
         self._engine.dispose()

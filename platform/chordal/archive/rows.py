@@ -23,11 +23,13 @@ _UNDECIDED = dict.fromkeys(
 
 
 def rows_of(task: Progress) -> dict[Table, list[Row]]:
-    """Without the task's sequence, which it gets as it is stored."""
+    """Without the task's sequence, which it gets as it is stored. The holds and calls that a
+    retry inherited have their rows under its origin."""
+    holds = [Hold.load(event.data["hold"]) for event in task.find(journal.HELD) if _own(event)]
     return {
         tables.tasks: [_task(task)],
         tables.journals: [{"events": pack(task.events)}],
-        tables.holds: [_hold(hold, task.decisions.get(hold.id)) for hold in task.holds.values()],
+        tables.holds: [_hold(hold, task.decisions.get(hold.id)) for hold in holds],
         tables.call_counts: _call_counts(task),
     }
 
@@ -40,6 +42,10 @@ def summary_of(row: RowMapping) -> Summary:
 def storable(text: str) -> str:
     """Without NUL, which PostgreSQL refuses, and lone surrogates, which both databases do."""
     return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+def _own(event: journal.Event) -> bool:
+    return "inherited" not in event.data
 
 
 def _storable_row(row: Row) -> Row:
@@ -91,7 +97,7 @@ def _call_counts(task: Progress) -> list[Row]:
     counts: dict[str, Row] = {}
     by_step: dict[str, Row] = {}
     for event in task.events:
-        if event.type == journal.CALLED and event.step not in by_step:
+        if event.type == journal.CALLED and event.step not in by_step and _own(event):
             # A model can make up a name of any length, and an index can't hold that.
             name = storable(event.data["capability"][:255])
             blank = {"capability": name, "calls": 0, "errors": 0, "seconds": 0.0}

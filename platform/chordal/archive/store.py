@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, Connection, Table, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Table, delete, insert, null, select, update
 
 from chordal.archive import schema, tables
 from chordal.archive.database import Database
 from chordal.archive.packing import unpack
 from chordal.archive.rows import Row, rows_of, storable, summary_of
-from chordal.core.history import Bond
+from chordal.core.history import Bond, Erased
 from chordal.core.hold import Decision, Hold
 from chordal.core.progress import Progress
 from chordal.core.task import Summary, TaskFilter
 
-_TASK = tables.tasks.c
+_TASK, _ERASURE = tables.tasks.c, tables.erasures.c
 _JOURNALS = select(_TASK.sequence, tables.journals.c.events).join(tables.journals)
 _LONGEST_SEARCH = 1000
 """More than any summary's prompt, and less than SQLite's limit on a pattern."""
@@ -44,6 +44,11 @@ class Archive:
             first = _reserve(connection, len(prepared))
             for task_id in connection.scalars(select(_TASK.id).where(_TASK.id.in_(prepared))):
                 del prepared[task_id]
+            # A worker may have collected a task just before it was erased.
+            erased = select(_ERASURE.id, _ERASURE.created).where(_ERASURE.id.in_(prepared))
+            for task_id, created in connection.execute(erased):
+                if task_id in prepared and prepared[task_id][tables.tasks][0]["created"] == created:
+                    del prepared[task_id]
             batches: dict[Table, list[Row]] = {}
             for sequence, rows in enumerate(prepared.values(), first):
                 for table, own in rows.items():
@@ -87,13 +92,50 @@ class Archive:
                 return task.holds[hold_id], task.decisions[hold_id]
         return None
 
-    def since(self, cursor: int, limit: int) -> list[tuple[int, Progress]]:
-        """The next tasks in the order of storing, each with the cursor that follows it.
-        A follower that starts at 0 sees every task once."""
-        query = _JOURNALS.where(_TASK.sequence > cursor).order_by(_TASK.sequence).limit(limit)
+    def since(self, cursor: int, limit: int) -> list[tuple[int, Progress | Erased]]:
+        """What was next stored or erased, in that order, each with the cursor that follows it.
+        A follower that starts at 0 sees every task once, and every erasure."""
+        stored = _JOURNALS.add_columns(_TASK.id).where(_TASK.sequence > cursor)
+        nothing = null().cast(tables.journals.c.events.type)
+        erased = select(_ERASURE.sequence, nothing, _ERASURE.id).where(_ERASURE.sequence > cursor)
+        first, second = (
+            select(each.order_by("sequence").limit(limit).subquery()) for each in (stored, erased)
+        )
+        # One statement, so that nothing is committed between reading one table and the other.
+        query = first.union_all(second).order_by("sequence").limit(limit)
         with self.database.connect() as connection:
             rows = connection.execute(query).all()
-        return [(row.sequence, Progress.of(unpack(row.events))) for row in rows]
+        return [
+            (row.sequence, Progress.of(unpack(row.events)) if row.events else Erased(row.id))
+            for row in rows
+        ]
+
+    def owned_by(self, tenant: str, limit: int) -> list[str]:
+        return self._ids(limit, _TASK.tenant == storable(tenant))
+
+    def finished_before(self, time: float, limit: int) -> list[str]:
+        # The first condition follows from the second, but has an index.
+        return self._ids(limit, _TASK.created < time, _TASK.finished < time)
+
+    def hold_ids(self, tenant: str) -> set[str]:
+        query = select(tables.holds.c.id).join(tables.tasks).where(_TASK.tenant == storable(tenant))
+        with self.database.connect() as connection:
+            return set(connection.scalars(query))
+
+    def erase(self, task_ids: Sequence[str]) -> None:
+        removal = delete(tables.tasks).where(_TASK.id.in_([*map(storable, task_ids)]))
+        with self.database.transaction() as connection:
+            first = _reserve(connection, len(task_ids))
+            gone = connection.execute(removal.returning(_TASK.id, _TASK.created)).mappings().all()
+            if rows := [{**row, "sequence": number} for number, row in enumerate(gone, first)]:
+                connection.execute(insert(tables.erasures), rows)
+
+    def scrub(self) -> None:
+        self.database.vacuum(tables.metadata.tables)
+
+    def _ids(self, limit: int, *conditions: ColumnElement[bool]) -> list[str]:
+        with self.database.connect() as connection:
+            return list(connection.scalars(select(_TASK.id).where(*conditions).limit(limit)))
 
     def _last(self, limit: int, *conditions: ColumnElement[bool]) -> list[Progress]:
         query = _JOURNALS.where(*conditions).order_by(_TASK.created.desc()).limit(limit)

@@ -112,3 +112,12 @@ call_counts = Table(
     Column("seconds", Double, nullable=False),
     sqlite_with_rowid=False,
 )
+
+erasures = Table(
+    "erasures",  # What is left of an erased task, so that followers hear of it.
+    metadata,
+    Column("sequence", _SEQUENCE, primary_key=True, autoincrement=False),  # Shared with tasks.
+    Column("id", Text, nullable=False),
+    Column("created", Double, nullable=False),  # Tells it from a later task with the same id.
+    Index("erasures_by_id", "id"),
+)

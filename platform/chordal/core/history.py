@@ -1,7 +1,7 @@
 """What the engine needs of the archive."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from chordal.core.hold import Decision, Hold
 from chordal.core.progress import Progress
@@ -9,6 +9,12 @@ from chordal.core.task import Summary, TaskFilter
 
 Bond = Literal["conversation", "idempotency_key"]
 """A field of the request that ties a tenant's tasks together."""
+
+
+class Erased(NamedTuple):
+    """A task that has left the archive. Whoever keeps anything of it must drop that."""
+
+    id: str
 
 
 class History(Protocol):
@@ -30,3 +36,17 @@ class History(Protocol):
         """The last `limit` tasks with this value that were created before a time, oldest first."""
 
     def hold(self, hold_id: str) -> tuple[Hold, Decision] | None: ...
+
+    def owned_by(self, tenant: str, limit: int) -> list[str]:
+        """The ids of some of a tenant's tasks."""
+
+    def finished_before(self, time: float, limit: int) -> list[str]:
+        """The ids of some tasks that ended before this time."""
+
+    def hold_ids(self, tenant: str) -> set[str]: ...
+
+    def erase(self, task_ids: Sequence[str]) -> None:
+        """Delete tasks for good: storing one again doesn't bring it back."""
+
+    def scrub(self) -> None:
+        """Clear what was erased out of the database's files, as far as it allows."""

@@ -1,4 +1,4 @@
-"""Tasks, their journals, holds and call counts."""
+"""Tasks, their journals, holds and call counts, and erasures."""
 
 from uuid import uuid4
 
@@ -90,3 +90,11 @@ def upgrade() -> None:
         sa.Column("seconds", sa.Double, nullable=False),
         sqlite_with_rowid=False,
     )
+
+    op.create_table(
+        "erasures",
+        sa.Column("sequence", SEQUENCE, primary_key=True, autoincrement=False),
+        sa.Column("id", sa.Text, nullable=False),
+        sa.Column("created", sa.Double, nullable=False),
+    )
+    op.create_index("erasures_by_id", "erasures", ["id"])

@@ -1,0 +1,40 @@
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from chordal.archive.store import Archive
+from chordal.core.history import Erased
+from support.journals import NOW, decided, finished
+from support.postgres import postgres, postgres_url  # noqa: F401
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def archive(request, tmp_path):
+    sqlite = request.param == "sqlite"
+    url = f"sqlite:///{tmp_path}/archive.db" if sqlite else request.getfixturevalue("postgres_url")
+    with closing(Archive(url)) as archive:
+        archive.migrate()
+        yield archive
+
+
+def test_followers_hear_of_an_erasure_and_a_late_store_does_not_undo_it(archive):
+    held = decided("h", "a", {"card": "marked"})
+    a, b = finished("a", *held, tenant="acme", prompt="marked"), finished("b", created=NOW + 9)
+    archive.store([a, b])
+    cursor = archive.since(0, 9)[-1][0]
+    assert archive.owned_by("acme", 9) == archive.finished_before(NOW + 5, 9) == ["a"]
+    assert archive.hold_ids("acme") == {"h"}
+
+    archive.erase(["a", "unknown"])
+    archive.store([a])
+    archive.scrub()
+    assert archive.task("a") is archive.hold("h") is None
+    if archive.database.is_sqlite:
+        files = Path(str(archive.database)).parent.iterdir()
+        assert not [file for file in files if b"marked" in file.read_bytes()]
+
+    namesake = finished("a", created=NOW + 99)
+    archive.store([namesake])
+    assert [change for _, change in archive.since(cursor, 9)] == [Erased("a"), namesake]
+    assert [change for _, change in archive.since(0, 2)] == [b, Erased("a")]
