@@ -99,6 +99,8 @@ class Calls:
             for hook in self._setup.hooks:
                 arguments = hook.before_call(call, arguments)
             spec = spec if arguments is spec.arguments else spec.replace(arguments=arguments)
+        # A call that is under way was ruled on already, but its approval was for one definition.
+        if spec.state is None or spec.approved not in (None, definition.hash):
             ruling = self._rule(capability, spec, call)
             if ruling.action == "deny":
                 raise CallError(f"This call is not allowed: {ruling.reason}.")
@@ -145,7 +147,7 @@ class Calls:
             current = self._stores.catalog.current().capabilities.get(spec.capability)
             if not current:
                 raise CallError(f"The capability {spec.capability!r} no longer exists.")
-            return wire.call(scope, step, spec.replace(definition=current.hash), current), 1
+            return wire.call(scope, step, spec, current), 1
         if problem := mine.definition.problem_with(spec.arguments):
             raise CallError(f"The capability has changed. Invalid arguments: {problem}")
         spec = spec.replace(definition=mine.definition.hash)
