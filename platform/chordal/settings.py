@@ -50,8 +50,9 @@ class Settings(BaseSettings):
     config: Path | None = Field(None, description="The project file, if not ./chordal.yaml.")
     home: Path = Field(default_factory=_project_home, description="Embedded state.")
     workspace: Path = Field(default_factory=Path.cwd, description="What built-ins may touch.")
+    probes: Path | None = Field(None, description="A folder for a worker's health files.")
 
-    @field_validator("config", "home", "workspace")
+    @field_validator("config", "home", "workspace", "probes")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()

@@ -7,6 +7,10 @@ from contextlib import ExitStack
 SERVING = {
     "up": ("chordal_workers.commands.up:up", "Run the three pools and Flower until stopped."),
     "worker": ("chordal_workers.commands.worker:worker", "Run one worker until stopped."),
+    "migrate": (
+        "chordal_workers.commands.migrate:migrate",
+        "Update the archive's tables and publish the catalog.",
+    ),
 }
 
 

@@ -11,6 +11,8 @@ from queue import Empty, SimpleQueue
 from chordal.ledger.delivery import Delivery
 from chordal_workers.pool import Job, Threads
 
+FRESH_SECONDS = 5
+"""A working intake hears from Redis several times a second, even when it has no room."""
 logger = logging.getLogger(__name__)
 
 
@@ -23,11 +25,16 @@ class Intake:
         self._delivery = delivery
         self._threads = threads
         self._handle: Callable[[bytes], None]
-        self._open = self._closing = False
+        self._open = self.closing = False
         self._mine: Counter[bytes] = Counter()
         self._count = 0
         self._handled: SimpleQueue[bytes] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=f"intake {queue}", daemon=True)
+
+    @property
+    def consuming(self) -> bool:
+        fresh = time.monotonic() - self.last_answer < FRESH_SECONDS
+        return self._open and fresh and not self.closing
 
     def open(self, handle: Callable[[bytes], None]) -> None:
         self._handle, self._open = handle, True
@@ -38,7 +45,7 @@ class Intake:
         self._open = False
 
     def close(self) -> None:
-        self._closing = True
+        self.closing = True
 
     def join(self) -> None:
         """After `close`: returns once every message taken has been handled and acknowledged."""
@@ -48,7 +55,7 @@ class Intake:
     def _run(self) -> None:
         drained = False
         acks: list[bytes] = []
-        while self._count or not self._closing:
+        while self._count or not self.closing:
             self._collect(acks, wait=not self._room(acks))
             try:
                 drained = self._take(acks, wait=drained)
@@ -57,7 +64,7 @@ class Intake:
                 time.sleep(1)
 
     def _room(self, acks: list[bytes]) -> int:
-        taking = self._open and not self._closing
+        taking = self._open and not self.closing
         return max(0, self._limit - self._count + len(acks)) if taking else 0
 
     def _collect(self, acks: list[bytes], wait: bool) -> None:

@@ -35,6 +35,7 @@ from chordal.settings import Settings
 from chordal_workers import chores, user_chords
 from chordal_workers.intake import Intake
 from chordal_workers.pool import Threads
+from chordal_workers.probes import Probes
 from chordal_workers.pulse import Pulse
 
 TURN_SECONDS = 900
@@ -57,14 +58,13 @@ class Worker:
         self.cleanup = ExitStack()
         self._publications: dict[str, Callable[[], None]] = {}
 
-    def start(self, queues: Sequence[str], concurrency: int) -> None:
-        """Raises `ChordalError` if the worker must not run."""
+    def prepare(self, queues: Sequence[str]) -> None:
+        """Connects, migrates the archive, loads the code and publishes it. Takes no work yet."""
         if foreign := [name for name in queues if not name.startswith("chordal.")]:
             raise InvalidInput(f"{foreign[0]!r} is not one of Chordal's queues.")
         self.project = Project.load(self.settings)
         self._connect()
         ledger = self.stores.ledger
-        delivery = Delivery(ledger.link, ledger.worker)
         self.running = Running(ledger, self.threads.abandon)
         self.gate = Gate(ledger.link, self.project.config.models)
         self.chores = chores.Chores()
@@ -77,6 +77,11 @@ class Worker:
         if pools := [wire.pool_of(name) for name in queues if name.startswith(wire.CAPABILITIES)]:
             self._serve_calls(pools)
 
+    def start(self, queues: Sequence[str], concurrency: int) -> None:
+        """Raises `ChordalError` if the worker must not run."""
+        self.prepare(queues)
+        ledger = self.stores.ledger
+        delivery = Delivery(ledger.link, ledger.worker)
         pulse = Pulse(ledger.link.url, ledger.worker, queues)
         self.cleanup.callback(delivery.leave)
         self.cleanup.callback(pulse.stop)
@@ -86,6 +91,8 @@ class Worker:
         self._start_chores(pulse)
         ledger.link.patience = math.inf
         self.intakes = {name: Intake(name, concurrency, delivery, self.threads) for name in queues}
+        if folder := self.settings.probes:
+            self.chores.every(1, Probes(folder, ledger.link.url, self.intakes.values()).report)
 
     def _connect(self) -> None:
         link = Link(self.settings.redis_url or "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from secrets import token_hex
+from typing import Any
 
 from pydantic_core import from_json, to_json
 
@@ -28,6 +29,13 @@ class CatalogStore:
         parts = [part for pair in by_hash.items() for part in pair]
         self._link.run("publish", source, manifest, token_hex(8), *parts)
 
+    def pools(self) -> list[str]:
+        """The sources that offer capabilities."""
+        return [name for name, held in self._manifests()[1].items() if held["capabilities"]]
+
+    def withdraw(self, source: str) -> None:
+        self._link.pipeline(("HDEL", KEY, source), ("HSET", KEY, "version", token_hex(8)))
+
     def has(self, source: str) -> bool:
         return bool(self._link("HEXISTS", KEY, source))
 
@@ -36,20 +44,24 @@ class CatalogStore:
             self._catalog = self._read()
         return self._catalog
 
-    def _read(self) -> Catalog:
+    def _manifests(self) -> tuple[str, dict[str, Any]]:
+        """The version, and what each source has published."""
         stored = self._link("HGETALL", KEY)
         fields = dict(zip(map(bytes.decode, stored[::2]), stored[1::2], strict=True))
         version = fields.pop("version", b"").decode()
+        return version, {source: from_json(fields[source]) for source in sorted(fields)}
+
+    def _read(self) -> Catalog:
+        version, manifests = self._manifests()
         capabilities: dict[str, Definition] = {}
         agents: dict[str, Agent] = {}
-        for source in sorted(fields):
-            manifest = from_json(fields[source])
+        for source, manifest in manifests.items():
             agents |= {agent.name: agent for agent in map(Agent.load, manifest["agents"])}
             for definition in self.definitions(manifest["capabilities"]):
                 # The pool that runs a capability knows best what it is.
                 if definition.pool == source or definition.name not in capabilities:
                     capabilities[definition.name] = definition
-        return Catalog(version, capabilities, agents, published=DEFAULT_POOL in fields)
+        return Catalog(version, capabilities, agents, published=DEFAULT_POOL in manifests)
 
     def definitions(self, hashes: Sequence[str]) -> list[Definition]:
         if missing := [hash for hash in hashes if hash not in self._definitions]:

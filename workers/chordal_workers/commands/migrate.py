@@ -1,0 +1,67 @@
+"""`chordal migrate`."""
+
+import time
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from chordal import wire
+from chordal.core.capability import DEFAULT_POOL
+from chordal.core.catalog import Catalog
+from chordal.core.errors import Unavailable
+from chordal.interfaces.cli.output import Json, emit, say, write
+from chordal.ledger import delivery
+from chordal.settings import Settings
+from chordal_workers.embedded import join
+from chordal_workers.worker import Worker
+
+
+def migrate(
+    wait: Annotated[
+        float,
+        typer.Option(min=0, metavar="SECONDS", help="How long to wait for Redis and the archive."),
+    ] = 0,
+    json: Json = False,
+) -> None:
+    """Bring the archive's tables up to date, and publish this project's capabilities and agents.
+
+    Workers do both when they start. This is for pools that have no worker running.
+    """
+    settings = Settings.load()
+    with ExitStack() as stack:
+        if not settings.redis_url:
+            url = stack.enter_context(join(settings, workers=False))
+            settings = settings.model_copy(update={"redis_url": url})
+        catalog = _patiently(settings, time.monotonic() + wait)
+    counts = {"capabilities": len(catalog.capabilities), "agents": len(catalog.agents)}
+    if json:
+        return emit(counts)
+    listed = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+    return write(f"The archive is up to date, and the catalog is published ({listed}).")
+
+
+def _patiently(settings: Settings, deadline: float) -> Catalog:
+    told = ""
+    while True:
+        try:
+            return _publish(settings)
+        except Unavailable as error:
+            if time.monotonic() >= deadline:
+                raise
+            if told != str(error):
+                say(f"Waiting. {(told := str(error))}")
+            time.sleep(0.5)
+
+
+def _publish(settings: Settings) -> Catalog:
+    worker = Worker(settings)
+    with worker.cleanup:
+        worker.prepare([wire.CAPABILITIES])
+        catalog = worker.stores.catalog
+        # The default pool lists every pool's capabilities, but what another pool published wins.
+        served = {queue for each in delivery.workers(worker.stores.ledger.link) for queue in each}
+        for pool in catalog.pools():
+            if pool != DEFAULT_POOL and wire.queue_of(pool) not in served:
+                catalog.withdraw(pool)
+        return catalog.current()

@@ -1,0 +1,43 @@
+"""Two files that a worker keeps fresh, so that a probe needs a shell and no Python.
+
+`ready`: it consumes from every one of its queues.
+`live`: a restart would not help, because it consumes, or drains, or Redis serves nobody.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from chordal.core.errors import InvalidInput, Unavailable
+from chordal.ledger.delivery import Delivery
+from chordal.ledger.link import Link
+from chordal_workers.intake import Intake
+
+
+class Probes:
+    def __init__(self, folder: Path, redis_url: str, intakes: Collection[Intake]) -> None:
+        self._ready, self._live = folder / "ready", folder / "live"
+        self._intakes = intakes
+        self._link = Link(redis_url)  # Its own, since the worker's waits out any outage.
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._ready.unlink(missing_ok=True)  # The worker before this one may have left it.
+            self._live.touch()
+        except OSError as error:
+            raise InvalidInput(f"CHORDAL_PROBES: can't use {folder}: {error.strerror}.") from None
+
+    def report(self) -> None:
+        if all(intake.consuming for intake in self._intakes):
+            self._ready.touch()
+            self._live.touch()
+            return
+        self._ready.unlink(missing_ok=True)
+        if any(intake.closing for intake in self._intakes) or not self._redis_serves():
+            self._live.touch()
+
+    def _redis_serves(self) -> bool:
+        """By the intakes' own script: a read-only replica, for one, would answer a PING."""
+        try:
+            Delivery(self._link, "probe").take("probe", room=0, acks=(), wait=False)
+        except (Unavailable, InvalidInput):
+            return False
+        return True
