@@ -269,3 +269,13 @@ def test_a_backlog_goes_by_priority_and_the_celery_queue_is_left_alone(idle_clus
     until(lambda: app.backend.client.llen("celery") == 2)
     (queues,) = app.control.inspect(limit=1, timeout=WAIT).active_queues().values()
     assert all(queue["name"].startswith("chordal.") for queue in queues)
+
+
+def test_a_missing_or_unreachable_model_is_a_failure_that_says_so(idle_cluster):
+    cluster, app = idle_cluster, idle_cluster.celery
+    cluster.model.close()
+    cluster.worker("tasks", CHORDAL_MODEL="").ready()
+    with pytest.raises(TaskFailed, match="--model local"):
+        run(app, "Hello.").delay().get(WAIT)
+    with pytest.raises(TaskFailed, match=r"Model 'gone' at .*127\.0\.0\.1.*Tried 3 times"):
+        run(app, "Hello.", model="gone").delay().get(WAIT)
