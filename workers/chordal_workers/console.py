@@ -15,6 +15,13 @@ SERVING = {
 
 
 def main() -> None:
+    try:
+        _main()
+    except KeyboardInterrupt:  # While still importing, or cleaning up.
+        sys.exit(130)
+
+
+def _main() -> None:
     with ExitStack() as stack:
         stack.callback(gc.freeze)  # Spares the exit a collection over every imported module.
         if sys.argv[1:2] == ["run"] and not {"-h", "--help"} & {*sys.argv}:

@@ -27,16 +27,18 @@ def join(settings: Settings, workers: bool) -> Iterator[str]:
     project's files as they are now, and their catalog is published."""
     redis = Membership(settings.private_home(), "redis")
     with ExitStack() as leave:
-        leave.callback(redis.leave)
+        leave.push(redis)
         if workers:  # First, since their imports take longest.
             pools = _early.pop(settings.home, None) or _enter_pools(settings)
-            leave.callback(pools.leave)
+            leave.push(pools)
         redis.enter()
         url = redis.wait()["url"]
         if workers:
             from chordal_workers.embedded import agreement
 
             agreement.settle(settings, pools)
+            pools.guard()
+        redis.guard()
         yield url
 
 

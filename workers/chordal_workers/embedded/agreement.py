@@ -1,6 +1,7 @@
 """What happens when a command meets pools that were started with other settings or files.
 
 Edited files are read again. Other settings are refused, since the pools serve someone else too.
+What the command leaves unset, it takes from the pools.
 """
 
 import os
@@ -15,8 +16,9 @@ from chordal.core.errors import Conflict
 from chordal.settings import ENV_FILES, Settings, variable
 from chordal_workers.embedded.membership import Membership, Report
 
-FREE = ("CHORDAL_MODEL", "CHORDAL_HOME", "CHORDAL_CONFIG")
-"""A task carries its submitter's model. The other two are compared as the paths they lead to."""
+_FREE = {"CHORDAL_MODEL", "CHORDAL_HOME", "CHORDAL_CONFIG", "PATH", "PWD", "TERM", "COLUMNS"}
+"""A task carries its submitter's model, paths are compared resolved, and shells differ anyway."""
+_VARIABLE = re.compile(rb"\b[A-Z][A-Z0-9_]{2,}\b")
 
 
 def orders(settings: Settings) -> Report:
@@ -29,25 +31,45 @@ def settle(settings: Settings, pools: Membership) -> None:
     from chordal.project import Project  # Not before the pools have been set going.
 
     Project.load(settings)  # So that a broken file is refused at once, and replaces no pools.
-    if not pools.started:
-        report = pools.look()
-        theirs = report.get("digests", {})
-        if other := [name for name, mine in _digests(settings).items() if theirs.get(name) != mine]:
-            raise Conflict(
-                f"This project's workers are running with another {' and '.join(other)}. Stop the "
-                "commands that use them (such as `chordal up`), or give this one the same "
-                "settings, or a CHORDAL_HOME of its own."
-            )
-        if "error" in report or stamps(report["files"]) != report["files"]:
-            pools.renew()
-    pools.wait()
+    if pools.started:
+        pools.wait()
+        return
+    report = pools.look()
+    _compare(_digests(settings), report.get("digests", {}))
+    if "error" in report or any(_stamps(read["files"]) != read["files"] for read in _read(report)):
+        pools.renew()
+    for read in _read(pools.wait()):
+        named = {name: _digest(variable(name)) for name in read["variables"]}
+        _compare(named, read["variables"])
 
 
-def rule_files(settings: Settings) -> list[str]:
-    return [str(Path(file).resolve()) for file in (settings.project_file, *ENV_FILES)]
+def reading(settings: Settings, modules: Iterable[str] = ()) -> Report:
+    """What a pool reports of the project's files, and of the variables that they seem to name."""
+    sources = [settings.project_file, *map(Path, modules)]
+    texts = [file.read_bytes() for file in sources if file.is_file()]
+    names = {name.decode() for text in texts for name in _VARIABLE.findall(text)}
+    return {
+        "files": _stamps(str(file.resolve()) for file in [*sources, *map(Path, ENV_FILES)]),
+        "variables": {name: _digest(variable(name)) for name in names - _FREE},
+    }
 
 
-def stamps(files: Iterable[str]) -> dict[str, int | None]:
+def _read(report: Report) -> list[Report]:
+    return [value for key, value in report.items() if key.startswith("read by ")]
+
+
+def _compare(mine: dict[str, str | None], theirs: dict[str, str | None]) -> None:
+    if other := sorted(
+        name for name, digest in mine.items() if digest not in (None, theirs.get(name))
+    ):
+        raise Conflict(
+            f"This project's workers are running with another {' and '.join(other)}. Stop the "
+            "commands that use them (such as `chordal up`), or give this one the same "
+            "settings, or a CHORDAL_HOME of its own."
+        )
+
+
+def _stamps(files: Iterable[str]) -> dict[str, int | None]:
     return {
         file: path.stat().st_ctime_ns if (path := Path(file)).exists() else None for file in files
     }
@@ -60,16 +82,18 @@ def _values(settings: Settings) -> Report:
     }
 
 
-def _digests(settings: Settings) -> dict[str, str]:
-    """Of what this command has set. What it leaves unset, it takes from the pools."""
-    file = settings.project_file
-    named = re.findall(rb"\b[A-Z][A-Z0-9_]{2,}\b", file.read_bytes()) if file.is_file() else []
-    names = {*map(bytes.decode, named), *filter(re.compile("CHORDAL_|OPENAI_").match, os.environ)}
-    values: Report = {name: variable(name) for name in sorted(names)} | {"project file": file}
+def _digests(settings: Settings) -> dict[str, str | None]:
+    values: Report = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("CHORDAL_", "OPENAI_"))
+    }
     for name, value in _values(settings).items():
         values[name.upper() if name.startswith("openai_") else f"CHORDAL_{name.upper()}"] = value
-    return {
-        name: sha256(os.fsencode(str(value))).hexdigest()
-        for name, value in values.items()
-        if value and name not in FREE
-    }
+    values["project file"] = settings.project_file
+    values["CHORDAL_DATABASE_URL"] = settings.archive_url  # Even unset: this command reads it too.
+    return {name: _digest(value) for name, value in values.items() if name not in _FREE}
+
+
+def _digest(value: object) -> str | None:
+    return sha256(os.fsencode(str(value))).hexdigest() if value else None

@@ -14,20 +14,21 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
-from chordal.core.errors import InvalidInput, Unavailable
+from chordal.core.errors import ChordalError, InvalidInput, Unavailable
 
 Report = dict[str, Any]
 MAX_LOG_BYTES = 10_000_000
 
 
-def try_lock(file: IO[str]) -> bool:
+def try_lock(file: IO[str], mode: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -67,22 +68,38 @@ class Membership(Place):
         super().__init__(home, name)
         self._members: IO[str] | None = None
         self._gate = ExitStack()
+        self._orders: Report = {}
+        self._leaving = threading.Event()
+        self._guard: threading.Thread | None = None
         self.started: int | None = None
         """The keeper's process id, if this member started it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.leave()
 
     def enter(self, orders: Report | None = None) -> None:
         """Become a member, and start the keeper if there is none. Call `wait` next."""
         self._members = self.open("members")
         fcntl.flock(self._members, fcntl.LOCK_SH)
-        fcntl.flock(self._gate.enter_context(self.open("gate")), fcntl.LOCK_EX)
-        with self.open("keeper") as lock:
-            if try_lock(lock):
-                self.report.unlink(missing_ok=True)
-                lock.truncate(0)
-                self.started = self._spawn(lock, orders or {})
-                lock.write(str(self.started))
+        self._orders = orders or {}
+        self._start()
 
-    def _spawn(self, lock: IO[str], orders: Report) -> int:
+    def _start(self) -> None:
+        fcntl.flock(self._gate.enter_context(self.open("gate")), fcntl.LOCK_EX)
+        if self._keeper():
+            return
+        with self.open("keeper") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._reap()
+            self.report.unlink(missing_ok=True)
+            lock.truncate(0)
+            self.started = self._spawn(lock)
+            lock.write(str(self.started))
+
+    def _spawn(self, lock: IO[str]) -> int:
         """The keeper gets the lock as its descriptor 3, and its orders, which hold secrets, by
         stdin. Its own session keeps Ctrl-C and a closing terminal from it."""
         module = "chordal_workers.embedded.keeper"
@@ -97,7 +114,7 @@ class Membership(Place):
         ]
         with os.fdopen(read), os.fdopen(write, "w") as pipe:
             pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
-            json.dump(orders, pipe)
+            json.dump(self._orders, pipe)
         return pid
 
     def look(self) -> Report:
@@ -121,6 +138,21 @@ class Membership(Place):
         self._gate.close()
         return report
 
+    def guard(self) -> None:
+        """Start the keeper again if it is killed. That is for the member who started it, whose
+        environment it had."""
+
+        def watch() -> None:
+            while not self._leaving.wait(1):
+                with suppress(ChordalError, OSError), self._gate:
+                    if not self._keeper():
+                        self._start()
+                        self.wait()
+
+        if self.started:
+            self._guard = threading.Thread(target=watch, daemon=True)
+            self._guard.start()
+
     def renew(self) -> None:
         """Have the keeper replace its processes and report again."""
         self.report.unlink(missing_ok=True)
@@ -128,6 +160,9 @@ class Membership(Place):
 
     def leave(self) -> None:
         """The last member returns once every process has gone."""
+        self._leaving.set()
+        if self._guard:
+            self._guard.join()
         with self._gate:
             if self._members:
                 with self._members:
@@ -137,7 +172,7 @@ class Membership(Place):
     def _keeper(self) -> int | None:
         with self.open("keeper") as lock:
             lock.seek(0)
-            return None if try_lock(lock) else int(lock.read() or 0)
+            return None if try_lock(lock, fcntl.LOCK_SH) else int(lock.read() or 0)
 
     def _signal(self, number: int) -> None:
         if pid := self._keeper():
@@ -148,6 +183,9 @@ class Membership(Place):
         self._signal(signal.SIGTERM)
         with self.open("keeper") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+        self._reap()
+
+    def _reap(self) -> None:
         if self.started:
             with suppress(ChildProcessError):
                 os.waitpid(self.started, 0)

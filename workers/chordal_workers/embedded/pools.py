@@ -12,12 +12,13 @@ from celery import signals
 from chordal.interfaces import standing
 from chordal.settings import Settings
 from chordal_workers.celery_app import CONCURRENCY, serve
-from chordal_workers.embedded import agreement, join
-from chordal_workers.embedded.membership import Report, log_file
+from chordal_workers.embedded import agreement
+from chordal_workers.embedded.membership import Membership, Report, log_file
 from chordal_workers.embedded.supervisor import Ready, Service
 
 GRACE = {"tasks": 2, "capabilities": 10, "approvals": 2}
 """A turn that is cut off is simply taken again, but a call may then need a person."""
+_OURS = ("__main__", "chordal", "chordal_workers", "chordal_capabilities")
 
 
 def services(settings: Settings) -> list[Service]:
@@ -28,8 +29,9 @@ def services(settings: Settings) -> list[Service]:
 @contextmanager
 def embedded(orders: Report) -> Iterator[list[Service]]:
     settings = Settings.load(_env_file=None, **orders["settings"])
-    with join(settings, workers=False) as url:
-        settings = settings.model_copy(update={"redis_url": url})
+    with Membership(settings.home, "redis") as redis:
+        redis.enter()
+        settings = settings.model_copy(update={"redis_url": redis.wait()["url"]})
         yield [
             Service(kind, partial(_run, settings, kind), log_file(settings.home, kind), GRACE[kind])
             for kind in CONCURRENCY
@@ -38,22 +40,25 @@ def embedded(orders: Report) -> Iterator[list[Service]]:
 
 def _run(settings: Settings, kind: str, ready: Ready) -> None:
     gc.disable()  # As in the keeper, until the imports are done.
-    files = agreement.stamps(agreement.rule_files(settings))
+    before = agreement.reading(settings)
 
     def report(**_: object) -> None:
         gc.freeze()
         gc.enable()
-        code = agreement.stamps(_project_modules(settings.project_file.parent))
-        ready({"files": files | code} if kind == "capabilities" else {})
+        modules = _project_modules(settings.project_file.parent) if kind == "capabilities" else []
+        read = agreement.reading(settings, modules)
+        read["files"] |= before["files"]  # An edit during the start counts as unread.
+        ready({f"read by {kind}": read})
 
     signals.worker_ready.connect(report, weak=False)
     serve(settings, kind, events=standing.find(settings) is not None)
 
 
 def _project_modules(folder: Path) -> list[str]:
-    files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
-    return [
-        file
-        for file in files
-        if isinstance(file, str) and file.startswith(f"{folder}/") and "site-packages" not in file
+    files = [
+        getattr(module, "__file__", None)
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] not in (*_OURS, *sys.stdlib_module_names)
     ]
+    own = [file for file in files if isinstance(file, str) and file.startswith(f"{folder}/")]
+    return [file for file in own if "site-packages" not in file]

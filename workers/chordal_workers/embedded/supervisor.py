@@ -161,7 +161,11 @@ class Supervisor:
 def _ended(child: _Child) -> bool:
     if not os.waitpid(child.pid, os.WNOHANG)[0]:
         return False
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)  # Whatever it started and left behind.
+    import psutil  # Only now, to keep it out of the start.
+
+    for pid in psutil.pids():  # Whatever it started and left behind.
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == child.pid:
+                os.kill(pid, signal.SIGKILL)
     child.pipe.close()
     return True

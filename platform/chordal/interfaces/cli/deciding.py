@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from chordal.client import Client, check_model
-from chordal.core.errors import Conflict
+from chordal.core.errors import Conflict, InvalidInput
 from chordal.core.hold import Verdict
 from chordal.core.progress import Progress
 from chordal.core.task import State
@@ -71,7 +71,11 @@ def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **detail
             return emit(decision) if json else write(told)
         say(told)
         follower = Follower(client, hold.task_id, json)
-        progress = follower.follow(ask=False, replay=False)
+        try:
+            progress = follower.follow(ask=False, replay=False)
+        except KeyboardInterrupt:
+            say("\nThe decision stands. The task goes on when workers next run.", "yellow")
+            raise
         if json:
             return emit(decision.plain() | {"task": _standing(progress)})
         if not progress.outcome:
@@ -86,7 +90,12 @@ def _start_workers(client: Client, progress: Progress, stack: ExitStack) -> None
     if progress.outcome:
         return
     if not client.status()["queues"]["chordal.tasks"]["workers"]:
-        check_model(client.settings, progress.task.request.model or progress.task.agent.model)
+        try:
+            check_model(client.settings, progress.task.request.model or progress.task.agent.model)
+        except InvalidInput as error:
+            raise InvalidInput(
+                f"Nothing was decided, as the task couldn't go on. {error}"
+            ) from None
     with suppress(Conflict):  # Pools with other settings are running, and they will do.
         stack.enter_context(connect(workers=True))
 

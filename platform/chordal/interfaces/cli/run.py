@@ -79,14 +79,14 @@ def run(
     }
     request = Request.parse(fields, "The task")
     settings = Settings.load()
-    if standing.is_fleeting(settings):
-        if detach:
-            raise InvalidInput(
-                "With --detach nothing would run the task. Start `chordal up` first."
-            )
-        if model or not (agent or settings.project_file.exists()):  # No agent can name one.
-            check_model(settings, model)
+    fleeting = standing.is_fleeting(settings)  # Then the workers have this command's settings.
+    if fleeting and detach:
+        raise InvalidInput("With --detach nothing would run the task. Start `chordal up` first.")
+    if fleeting and (model or not (agent or settings.project_file.exists())):
+        check_model(settings, model)  # No agent has a say, so this needn't wait for the catalog.
     with Client(settings) as client:
+        if fleeting and not model:
+            check_model(settings, client.catalog().agent(agent).model)
         task_id = client.submit_request(request)
         if detach:
             return emit({"id": task_id}) if json else write(task_id)

@@ -15,12 +15,6 @@ def call(name: str, arguments: dict[str, Any]) -> str:
     return f"{name}({', '.join(f'{key}={as_json(value)}' for key, value in arguments.items())})"
 
 
-def subject(hold: Hold) -> str:
-    if hold.kind == "question":
-        return hold.reason
-    return call(hold.capability or "the task ", hold.arguments)
-
-
 def spent(usage: Usage) -> str:
     return count(usage.total_tokens, "token") + (f", ${usage.cost:.4f}" if usage.cost else "")
 
