@@ -1,0 +1,148 @@
+"""Helm, and a real Kubernetes API server on loopback. It checks every object and runs no pod."""
+
+import json
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+from secrets import token_hex
+
+import pytest
+import yaml
+
+from chordal_workers.redis_server import free_port
+from chordal_workers.testing.cluster import Process, until
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "helm"
+
+
+def need(*programs):
+    if missing := [name for name in programs if not shutil.which(name)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is not installed")
+
+
+class Refused(Exception):
+    pass
+
+
+def run(*command, input=None, **options):
+    done = subprocess.run(command, input=input, capture_output=True, text=True, **options)
+    if done.returncode:
+        raise Refused(done.stderr)
+    return done.stdout
+
+
+def render(values, release="demo"):
+    need("helm")
+    text = run("helm", "template", release, CHART, "-f", "-", input=yaml.safe_dump(values))
+    return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
+
+
+def of_kind(objects, *kinds):
+    """By component."""
+    return {
+        each["metadata"]["labels"].get("app.kubernetes.io/component"): each
+        for each in objects
+        if each["kind"] in kinds
+    }
+
+
+def keda_definitions():
+    """KEDA's own from the folder in KEDA_CRDS, or else two that take any fields."""
+    if folder := os.environ.get("KEDA_CRDS"):
+        return [yaml.safe_load(file.read_text()) for file in Path(folder).glob("*keda*.yaml")]
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return [
+        {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": f"{kind.lower()}s.keda.sh"},
+            "spec": {
+                "group": "keda.sh",
+                "scope": "Namespaced",
+                "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+                "versions": [
+                    {"name": "v1alpha1", "served": True, "storage": True, "schema": schema}
+                ],
+            },
+        }
+        for kind in ("ScaledObject", "TriggerAuthentication")
+    ]
+
+
+class ApiServer:
+    def __init__(self, folder):
+        need("etcd", "kube-apiserver", "kubectl", "helm", "openssl")
+        self._folder = folder
+        self._cleanup = ExitStack()
+        self.environment = os.environ | {
+            "KUBECONFIG": str(folder / "kubeconfig"),
+            "KUBECACHEDIR": str(folder / "cache"),
+            "NO_PROXY": "127.0.0.1",
+        }
+
+    def __enter__(self):
+        with self._cleanup as started:
+            self._start()
+            until(lambda: self._try("get", "--raw", "/readyz"))
+            self.create(*keda_definitions())
+            until(lambda: self._try("get", "scaledobjects,triggerauthentications", "-o", "json"))
+            self._cleanup = started.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def _start(self):
+        store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        port, token = free_port(), token_hex(16)
+        (self._folder / "tokens").write_text(f"{token},tests,tests,system:masters\n")
+        run("openssl", "ecparam", "-name", "prime256v1", "-genkey", "-out", self._folder / "key")
+        self._serve(
+            f"etcd --data-dir=etcd --unsafe-no-fsync --listen-client-urls={store}"
+            f" --advertise-client-urls={store} --listen-peer-urls={peers}"
+            f" --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
+        )
+        self._serve(
+            f"kube-apiserver --etcd-servers={store} --secure-port={port} --cert-dir=."
+            " --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --token-auth-file=tokens"
+            " --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/24"
+            " --service-account-issuer=tests --service-account-key-file=key"
+            " --service-account-signing-key-file=key"
+        )
+        server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"}
+        config = {
+            "clusters": [{"name": "tests", "cluster": server}],
+            "users": [{"name": "tests", "user": {"token": token}}],
+            "contexts": [{"name": "tests", "context": {"cluster": "tests", "user": "tests"}}],
+            "current-context": "tests",
+        }
+        (self._folder / "kubeconfig").touch(0o600)
+        (self._folder / "kubeconfig").write_text(json.dumps(config))
+        until((self._folder / "apiserver.crt").exists)
+
+    def _serve(self, line):
+        command = line.split()
+        process = Process(command, self._folder / f"{command[0]}.log", cwd=self._folder)
+        self._cleanup.callback(process.stop)
+
+    def _try(self, *arguments):
+        try:
+            return self.kubectl(*arguments)
+        except Refused:
+            return None
+
+    def kubectl(self, *arguments, input=None):
+        return run("kubectl", *arguments, input=input, env=self.environment)
+
+    def helm(self, *arguments, values=None):
+        given = ("-f", "-") if values else ()
+        return run("helm", *arguments, *given, input=json.dumps(values), env=self.environment)
+
+    def create(self, *objects):
+        self.kubectl("create", "-f", "-", input=yaml.safe_dump_all(objects))
+
+    def get(self, namespace, kinds):
+        return json.loads(self.kubectl("-n", namespace, "get", kinds, "-o", "json"))["items"]
