@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from chordal.core.errors import CallError as CallError
     from chordal.core.errors import ChordalError as ChordalError
     from chordal.core.errors import Conflict as Conflict
+    from chordal.core.errors import Interrupted as Interrupted
     from chordal.core.errors import InvalidInput as InvalidInput
     from chordal.core.errors import NotFound as NotFound
     from chordal.core.errors import TaskCancelled as TaskCancelled
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from chordal.core.hook import Hook as Hook
     from chordal.core.journal import Event as Event
     from chordal.core.record import Record as Record
+    from chordal.core.signature import schema_of as schema_of
+    from chordal.core.signature import with_defaults as with_defaults
     from chordal.interfaces import cli as cli
     from chordal.plugins import Setup as Setup
     from chordal.settings import Settings as Settings
@@ -38,11 +41,12 @@ _MODULES = {
     "core.capability": "Capability Definition Effect",
     "core.decorator": "capability",
     "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
-    "TaskCancelled TaskFailed Unavailable",
+    "Interrupted TaskCancelled TaskFailed Unavailable",
     "core.hold": "Decision Hold",
     "core.hook": "Hook",
     "core.journal": "Event",
     "core.record": "Record",
+    "core.signature": "schema_of with_defaults",
     "plugins": "Setup",
     "settings": "Settings",
 }

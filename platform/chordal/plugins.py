@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -13,7 +13,7 @@ from types import ModuleType
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from chordal.core.agent import Agent
-from chordal.core.capability import Capability
+from chordal.core.capability import DEFAULT_POOL, Capability
 from chordal.core.decorator import capability_of
 from chordal.core.errors import ChordalError, InvalidInput
 from chordal.core.hook import Hook
@@ -27,6 +27,8 @@ class Setup:
     def __init__(self, settings: Settings, project: Project) -> None:
         self.settings = settings
         self.project = project
+        self.pools: Sequence[str] = (DEFAULT_POOL,)
+        """The pools whose calls this worker runs."""
         self.capabilities: dict[str, Capability] = {}
         self.agents: list[Agent] = []
         self.hooks: list[Hook] = []

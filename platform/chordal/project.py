@@ -1,9 +1,12 @@
 """The project file, `chordal.yaml`."""
 
+import re
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import Field
 
 from chordal.core.agent import Agent
 from chordal.core.errors import InvalidInput, unknown
@@ -12,10 +15,11 @@ from chordal.core.policy import Policy
 from chordal.core.record import Record
 from chordal.core.retrieval import RetrievalSettings
 from chordal.documents import Document
-from chordal.settings import Settings
+from chordal.settings import Settings, variable
 
 T = TypeVar("T")
 PLUGINS = "chordal.plugins"
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
 class Config(Record):
@@ -26,6 +30,8 @@ class Config(Record):
     models: dict[str, ModelSettings] = {}
     policy: Policy = Policy()
     retrieval: RetrievalSettings = RetrievalSettings()
+    secrets: tuple[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], ...] = ()
+    """Names of variables whose values are redacted."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,22 @@ class Project:
         """A plug-in's section, checked against its type, or None if the file has none."""
         data = _without_blanks(self._document.data or {}).get(name)
         return None if data is None else self._document.validate(type, data, (name,))
+
+    def expand(self, text: str, *keys: str | int) -> str:
+        """The entry at these keys, with each `${NAME}` or `${NAME:-default}` filled in."""
+
+        def fill(match: re.Match[str]) -> str:
+            if (value := variable(match[1]) or match[2]) is None:
+                raise InvalidInput(f"{self.where(*keys)}: the variable {match[1]} is not set.")
+            return value
+
+        return _VARIABLE.sub(fill, text)
+
+    def variables(self) -> set[str]:
+        """The names used in `${NAME}`, or given by a key such as `api_key_env`."""
+        text = repr(self._document.data)
+        keys = re.findall(r"_env': '(\w+)'", text)
+        return {*keys, *(name for name, _ in _VARIABLE.findall(text))}
 
     def where(self, *keys: str | int) -> str:
         """The file and line of an entry, for an error message."""

@@ -15,6 +15,7 @@ from chordal.core.record import Location, explain
 
 ENV_FILES = (".env", ".env.sandbox")
 PROJECT_FILE = "chordal.yaml"
+_withheld: dict[str, str] = {}
 
 
 def _project_home(values: dict[str, Any]) -> Path:
@@ -94,10 +95,19 @@ class Settings(BaseSettings):
 
 def variable(name: str) -> str | None:
     """A variable that the project file names, from the same places as the settings."""
-    value = os.environ.get(name)
-    for file in reversed(ENV_FILES):
-        value = value or dotenv_values(file, encoding="utf-8-sig").get(name)
-    return value
+    return os.environ.get(name) or variables().get(name)
+
+
+def variables() -> dict[str, str]:
+    files = [dotenv_values(file, encoding="utf-8-sig") for file in ENV_FILES]
+    sources = (*files, _withheld, os.environ)
+    return {name: value for source in sources for name, value in source.items() if value}
+
+
+def withhold(name: str) -> None:
+    """Hide a variable from libraries. The project file can still name it."""
+    if name in os.environ:
+        _withheld[name] = os.environ.pop(name)
 
 
 def _variable(location: Location) -> str:

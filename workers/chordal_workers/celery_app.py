@@ -19,7 +19,7 @@ from kombu import Exchange, Queue
 
 from chordal import wire
 from chordal.core.errors import ChordalError
-from chordal.settings import Settings
+from chordal.settings import Settings, withhold
 from chordal_workers import control, tasks, transport
 from chordal_workers.pool import Pool
 from chordal_workers.worker import Worker
@@ -34,7 +34,7 @@ def create_app(settings: Settings) -> Celery:
     url = settings.redis_url or ""
     # Celery prefers these to any setting, and they may be meant for the user's own app.
     for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
-        os.environ.pop(f"CELERY_{name}", None)
+        withhold(f"CELERY_{name}")
     # `python -m` and `celery -A` put it there, where a model's file could stand in for a library.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
     app = Celery("chordal", fixups=[])

@@ -31,6 +31,7 @@ from chordal.ledger.link import Link
 from chordal.ledger.transitions import Ledger
 from chordal.plugins import Setup
 from chordal.project import Project
+from chordal.redaction import find_secrets, screen_logs
 from chordal.settings import Settings
 from chordal_workers import chores, user_chords
 from chordal_workers.intake import Intake
@@ -63,8 +64,11 @@ class Worker:
         if foreign := [name for name in queues if not name.startswith("chordal.")]:
             raise InvalidInput(f"{foreign[0]!r} is not one of Chordal's queues.")
         self.project = Project.load(self.settings)
+        secrets = find_secrets(self.settings, self.project)
+        screen_logs(secrets)
         self._connect()
         ledger = self.stores.ledger
+        ledger.secrets = secrets
         self.running = Running(ledger, self.threads.abandon)
         self.gate = Gate(ledger.link, self.project.config.models)
         self.chores = chores.Chores()
@@ -138,13 +142,16 @@ class Worker:
 
     def _serve_calls(self, pools: Sequence[str]) -> None:
         setup = Setup(self.settings, self.project)
+        setup.pools = pools
         self.cleanup.push(setup.cleanup)
         setup.load()
 
         def publish() -> None:
             definitions = [each.definition for each in setup.capabilities.values()]
             for pool in pools:
-                self.stores.catalog.publish(pool, definitions, setup.agents)
+                # The default pool lists them all, so that a call can wait for its pool's worker.
+                listed = [each for each in definitions if pool in (DEFAULT_POOL, each.pool)]
+                self.stores.catalog.publish(pool, listed, setup.agents)
 
         known = {DEFAULT_POOL, *(each.definition.pool for each in setup.capabilities.values())}
         if empty := set(pools) - known:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from chordal.core import journal
 from chordal.core.journal import Event
 from chordal.core.record import Record, storable
 
@@ -34,6 +35,45 @@ class Call:
     """The task's events so far."""
     note: Callable[[str, dict[str, Any]], None] = lambda _type, _data: None
     """Appends an event of the given type to the task's journal."""
+
+    def others(self, capability: str | None = None) -> list["OtherCall"]:
+        """The task's other calls, of one capability or all, that have run or still may. Those of
+        this turn are among them, so a limit can't be evaded by calls made side by side."""
+        return [
+            other
+            for other in _calls(self.journal())
+            if journal.step_id(self.task_id, other.step) != self.id
+            and capability in (None, other.capability)
+        ]
+
+
+@dataclass
+class OtherCall:
+    step: str
+    capability: str
+    arguments: Arguments
+    """As the model sent them, or as the approver edited them."""
+    result: "Result | None" = None
+
+
+def _calls(events: list[Event]) -> list[OtherCall]:
+    calls: dict[str, OtherCall] = {}
+    started: set[str] = set()
+    for event in events:
+        step, data = event.step, event.data
+        if event.type == journal.CALLED:
+            calls[step] = OtherCall(step, data["capability"], data["arguments"])
+        elif step not in calls:
+            continue
+        elif event.type == journal.RETRIED:
+            started.add(step)
+        elif event.type == journal.DECIDED and data["decision"].get("arguments") is not None:
+            calls[step].arguments = data["decision"]["arguments"]
+        elif event.type == journal.RETURNED:
+            calls[step].result = Result(data["content"], data.get("error", False))
+            if data.get("error") and "seconds" not in data and step not in started:
+                del calls[step]  # It was invalid or denied, and no worker ran it.
+    return [*calls.values()]
 
 
 class CallSpec(Record):

@@ -88,6 +88,8 @@ class Capability:
     """What the approver sees besides the arguments, such as a diff."""
     covers: Callable[[str, Arguments], bool] | None = None
     """Whether the text in a policy rule such as `run_command(git status)` covers a call."""
+    cancel: Callable[[Call], object] | None = None
+    """Stops the work behind a `Later` whose task has ended. It may be called more than once."""
 
     def __post_init__(self) -> None:
         if self.check or self.ask or self.preview or self.covers:

@@ -43,6 +43,11 @@ class CallError(ChordalError):
     """Raised by a capability to give the model this message, and nothing else, as an error."""
 
 
+class Interrupted(ChordalError):
+    """Raised by a capability that can't tell whether its work was done, with the reason. The call
+    is run again if it is idempotent, and otherwise becomes an `interrupted` hold."""
+
+
 class ContextOverflow(TaskFailed):
     """The model refused a request as too long."""
 

@@ -10,6 +10,7 @@ from chordal.core.hook import Hook, Turn
 from chordal.core.journal import Event
 from chordal.core.model import ModelRequest, Models, Reply
 from chordal.core.progress import Progress
+from chordal.core.secrets import Stream
 from chordal.engine.moves import Wait
 from chordal.engine.opening import patiently
 from chordal.engine.stores import Stores
@@ -60,17 +61,25 @@ class Asking:
             )
         self._offer_pager(turn)
         budget = self._budget(progress, model)
+        secrets = self._stores.ledger.secrets
+        if progress.context:  # What this turn has added is not yet screened by the ledger.
+            progress.context = secrets.redact(progress.context)
         try:
             request = compose(self._stores, progress, model, budget)
         except Unavailable:  # The archive, for the conversation. It is worth any wait.
             return patiently(progress)
 
+        stream = Stream(secrets)
+
+        def send(text: str) -> None:
+            if text:
+                event = Event(journal.TEXT, str(turn.number), {"text": text})
+                self._stores.ledger.stream(task.id, event)
+
         def on_text(text: str) -> None:
             if stopped.is_set():
                 raise TaskCancelled
-            self._stores.ledger.stream(
-                task.id, Event(journal.TEXT, str(turn.number), {"text": text})
-            )
+            send(stream.feed(text))
 
         start = time.monotonic()
         try:
@@ -79,6 +88,8 @@ class Asking:
             return self._shrink(turn, request, budget, error)
         if isinstance(reply, Wait):
             return reply
+        if request.stream:
+            send(stream.rest())
         data = {
             "model": model,
             "usage": reply.usage.model_dump(exclude_defaults=True),

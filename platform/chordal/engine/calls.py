@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import wait
 from functools import partial
 from inspect import isawaitable
@@ -15,14 +15,15 @@ from chordal import wire
 from chordal.core import journal
 from chordal.core.call import Call, CallSpec, Later, Question, Result
 from chordal.core.capability import Capability
-from chordal.core.errors import CallError
+from chordal.core.errors import CallError, Interrupted
 from chordal.core.journal import Event
 from chordal.core.policy import Ruling
 from chordal.core.record import storable
 from chordal.engine.dispatch import holding
+from chordal.engine.recovery import Onward, interrupt
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Claim, Route
+from chordal.ledger.transitions import Claim
 from chordal.plugins import Setup
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Calls:
     def take(self, task_id: str, step: str) -> None:
         ledger = self._stores.ledger
         if not (claimed := ledger.claim_call(task_id, step)):
+            self._cancel_elsewhere(task_id, step)
             return
         claim, spec = claimed
         call = self._call(claim, spec, self._running.add(claim))
@@ -47,11 +49,29 @@ class Calls:
         finally:
             self._running.remove(claim)
         if not isinstance(ending, Result):
-            ledger.requeue(claim, ending[0], delay=ending[1])
+            if not ledger.requeue(claim, ending.route, ending.events, ending.seconds):
+                self._cancel_elsewhere(task_id, step, ending.events)
         elif not (ending.error and call.stopped.is_set()):
             # The error of a call that was told to stop says nothing of what the call did.
             data = ending.data() | {"seconds": round(time.monotonic() - start, 3)}
             ledger.finish_call(task_id, Event(journal.RETURNED, step, data))
+
+    def _cancel_elsewhere(self, task_id: str, step: str, unsaved: Sequence[Event] = ()) -> None:
+        """A `Later` comes back even if its task has ended meanwhile: the time to stop its work."""
+        capabilities = self._setup.capabilities
+        if not any(each.cancel for each in capabilities.values()):
+            return
+        try:
+            progress = self._stores.task(task_id)
+            if not progress.outcome or step in progress.results:
+                return
+            seen = {e.type: e.data for e in (*progress.events, *unsaved) if e.step == step}
+            name = seen.get(journal.CALLED, {}).get("capability", "")
+            if journal.WAITING in seen and (found := capabilities.get(name)) and found.cancel:
+                state = seen[journal.WAITING]["state"]
+                found.cancel(Call(journal.step_id(task_id, step), task_id, name, state=state))
+        except Exception as error:
+            logger.warning("Can't cancel the work of call %s of task %s: %s", step, task_id, error)
 
     def _call(self, claim: Claim, spec: CallSpec, stopped: Flag) -> Call:
         scope, stores = claim.scope, self._stores
@@ -74,10 +94,12 @@ class Calls:
         storable(lambda: to_json(data))
         self._stores.ledger.note(claim.scope.id, Event(type, claim.step, data))
 
-    def _attempt(self, claim: Claim, spec: CallSpec, call: Call) -> Result | tuple[Route, float]:
+    def _attempt(self, claim: Claim, spec: CallSpec, call: Call) -> Result | Onward:
         """The call's result, or where it goes next and after how many seconds."""
         try:
             ending = self._run(claim, spec, call)
+        except Interrupted as error:
+            ending = interrupt(self._stores, self._policy, claim, spec, str(error))
         except BaseException as error:  # Even sys.exit() is only this call's failure.
             ending = _failure(error)
         if isinstance(ending, Result):
@@ -88,7 +110,7 @@ class Calls:
                 return _failure(error)
         return ending
 
-    def _run(self, claim: Claim, spec: CallSpec, call: Call) -> Result | tuple[Route, float]:
+    def _run(self, claim: Claim, spec: CallSpec, call: Call) -> Result | Onward:
         scope, step = claim.scope, claim.step
         capability = self._setup.capabilities.get(spec.capability)
         if not capability or capability.definition.hash != spec.definition:
@@ -107,7 +129,7 @@ class Calls:
             if ruling.action == "ask" and spec.approved != definition.hash:
                 preview = capability.preview and capability.preview(call, spec.arguments)
                 fields = {"kind": "approval", "reason": ruling.reason, "preview": preview}
-                return holding(scope, step, spec, definition, self._policy, **fields), 0
+                return Onward(holding(scope, step, spec, definition, self._policy, **fields))
 
         value = capability.run(call, spec.arguments)
         if isawaitable(value):
@@ -115,9 +137,12 @@ class Calls:
         match value:
             case Question(text, choices):
                 fields = {"kind": "question", "reason": text, "choices": choices}  # type: ignore[dict-item]
-                return holding(scope, step, spec, definition, self._policy, **fields), 0
+                return Onward(holding(scope, step, spec, definition, self._policy, **fields))
             case Later(seconds, state):
-                return wire.call(scope, step, spec.replace(state=state), definition), seconds
+                route = wire.call(scope, step, spec.replace(state=state), definition)
+                new = capability.cancel and state != spec.state
+                events = [Event(journal.WAITING, step, {"state": state})] if new else []
+                return Onward(route, seconds, events)
             case Result(content, error):
                 return Result.of(content, error)
         return Result.of(value)
@@ -138,22 +163,20 @@ class Calls:
             lambda text: bool(covers and covers(text, arguments)),
         )
 
-    def _redefined(
-        self, claim: Claim, spec: CallSpec, mine: Capability | None
-    ) -> tuple[Route, float]:
+    def _redefined(self, claim: Claim, spec: CallSpec, mine: Capability | None) -> Onward:
         """This worker has other code than the call was made for, as in a rolling upgrade."""
         scope, step = claim.scope, claim.step
         if not mine:
             current = self._stores.catalog.current().capabilities.get(spec.capability)
             if not current:
                 raise CallError(f"The capability {spec.capability!r} no longer exists.")
-            return wire.call(scope, step, spec, current), 1
+            return Onward(wire.call(scope, step, spec, current), 1)
         if problem := mine.definition.problem_with(spec.arguments):
             raise CallError(f"The capability has changed. Invalid arguments: {problem}")
         spec = spec.replace(definition=mine.definition.hash)
         if spec.approved:
             spec = spec.replace(must_ask="the capability has changed since the call was approved")
-        return wire.call(scope, step, spec, mine.definition), 0
+        return Onward(wire.call(scope, step, spec, mine.definition))
 
     def _await(self, awaitable: Awaitable[Any], stopped: Flag) -> Any:
         future = self._setup.portal.start_task_soon(partial(_awaited, awaitable))

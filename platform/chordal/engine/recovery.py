@@ -2,20 +2,31 @@
 
 import logging
 import random
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from chordal import wire
 from chordal.core import journal
-from chordal.core.call import Result
+from chordal.core.call import CallSpec, Result
+from chordal.core.capability import Definition
 from chordal.core.journal import Event
 from chordal.core.policy import Policy
 from chordal.core.task import State
 from chordal.engine import lifecycle
 from chordal.engine.dispatch import holding
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Claim
+from chordal.ledger.transitions import Claim, Route
 
 MAX_ATTEMPTS = 5
 logger = logging.getLogger(__name__)
+
+
+class Onward(NamedTuple):
+    """Where a call that has no result yet goes next."""
+
+    route: Route
+    seconds: float = 0
+    events: Sequence[Event] = ()
 
 
 def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
@@ -38,9 +49,9 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
                 data = Result(f"The call failed: {reason}.", error=True).data()
                 return stores.ledger.finish_call(task_id, Event(journal.RETURNED, step, data))
         if cause == "deadline" or not (definition.idempotent or spec.state is not None):
-            fields = {"kind": "interrupted", "reason": f"{reason}, so it may or may not have run"}
-            route = holding(scope, step, spec, definition, policy, **fields)
-            return stores.ledger.requeue(claim, route, events)
+            route = _interrupted(claim, spec, definition, policy, reason)
+            stores.ledger.requeue(claim, route, events)
+            return None
         route = wire.call(scope, step, spec, definition)
     else:
         route = wire.turn(scope, step)
@@ -53,7 +64,31 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
             stores, task_id, progress.ending(State.FAILED, error=error), [], claim
         )
     # Spread out, so that a step which kills its worker doesn't take the same others with it.
-    return stores.ledger.requeue(claim, route, events, delay=random.uniform(0, 2 * earlier))
+    stores.ledger.requeue(claim, route, events, delay=random.uniform(0, 2 * earlier))
+    return None
+
+
+def interrupt(
+    stores: Stores, policy: Policy, claim: Claim, spec: CallSpec, reason: str
+) -> Result | Onward:
+    """What follows when a capability says that its outcome is unknown. A rerun starts afresh."""
+    scope, step, spec = claim.scope, claim.step, spec.replace(state=None)
+    definition = stores.catalog.definition(spec.definition)
+    events = [Event(journal.RETRIED, step, {"cause": "lost", "reason": reason})]
+    if not definition.idempotent:
+        return Onward(_interrupted(claim, spec, definition, policy, reason), 0, events)
+    progress = stores.queries.task(scope.id)
+    earlier = progress.retries(step, "lost") if progress else 0
+    if earlier + 1 >= MAX_ATTEMPTS:
+        return Result.of(f"The call was tried {MAX_ATTEMPTS} times and failed: {reason}.", True)
+    return Onward(wire.call(scope, step, spec, definition), earlier / 2, events)
+
+
+def _interrupted(
+    claim: Claim, spec: CallSpec, definition: Definition, policy: Policy, reason: str
+) -> Route:
+    fields = {"kind": "interrupted", "reason": f"{reason}, so it may or may not have run"}
+    return holding(claim.scope, claim.step, spec, definition, policy, **fields)
 
 
 def enforce_time_limit(stores: Stores, task_id: str) -> None:

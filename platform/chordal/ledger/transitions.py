@@ -1,7 +1,7 @@
 """Every change to a task. Each is one script, and safe to repeat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import count
 from secrets import token_hex
@@ -14,9 +14,11 @@ from chordal.core.call import CallSpec
 from chordal.core.history import Bond
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
+from chordal.core.secrets import Secrets
 from chordal.core.task import Scope, Task
 from chordal.ledger.entries import bond_key, decode, encode, events_channel
 from chordal.ledger.link import Link, Part, script
+from chordal.ledger.screening import screen_events, screen_hold, screen_json
 
 REVOKED_SECONDS = 30 * 24 * 3600
 
@@ -71,6 +73,7 @@ class Ledger:
     def __init__(self, link: Link, turn_seconds: float = 900, keep_seconds: int = 86400) -> None:
         self.link = link
         self.worker = token_hex(6)
+        self.secrets = Secrets()
         self._turn_ms = int(turn_seconds * 1000)
         self._keep_seconds = keep_seconds
         self._claims = count()
@@ -125,14 +128,18 @@ class Ledger:
     ) -> None:
         """End a turn with a chord. With no members, its body starts at once."""
         parts = [part for member in members for part in (member.step, *member.parts())]
-        head = (claim.scope.id, claim.step, claim.token, encode(events))
+        head = (claim.scope.id, claim.step, claim.token, screen_events(self.secrets, events))
         self.link.run("dispatch", *head, body.step, body.message, *parts)
 
     def requeue(
         self, claim: Claim, route: Route, events: Sequence[Event] = (), delay: float = 0
-    ) -> None:
-        head = (claim.scope.id, claim.step, claim.token, encode(events))
-        self.link.run("requeue", *head, int(delay * 1000), *route.parts())
+    ) -> bool:
+        """False if the claim no longer stands."""
+        if route.hold:
+            hold, redacted = screen_hold(self.secrets, route.hold)
+            route, events = replace(route, hold=hold), [*events, *redacted]
+        head = (claim.scope.id, claim.step, claim.token, screen_events(self.secrets, events))
+        return bool(self.link.run("requeue", *head, int(delay * 1000), *route.parts()))
 
     def park(self, task_id: str, step: str) -> None:
         self.link.run("park", task_id, step)
@@ -150,14 +157,16 @@ class Ledger:
 
     def finish_call(self, task_id: str, result: Event) -> None:
         closing = _closing("the call's result came after all")
-        self.link.run("finish_call", task_id, result.step, encode([result]), closing)
+        events = screen_events(self.secrets, [result])
+        self.link.run("finish_call", task_id, result.step, events, closing)
 
     def finish(
         self, task_id: str, events: Sequence[Event], status: Status, claim: Claim | None = None
     ) -> None:
         head = (task_id, claim.step, claim.token) if claim else (task_id, "", "")
-        tail = (_closing("the task ended"), status.key, status.value, self._keep_seconds)
-        self.link.run("finish", *head, encode(events), *tail)
+        value = screen_json(self.secrets, status.value)
+        tail = (_closing("the task ended"), status.key, value, self._keep_seconds)
+        self.link.run("finish", *head, screen_events(self.secrets, events), *tail)
 
     def revoke(self, task_id: str, by: str) -> bool:
         """Mark a task that has yet to be admitted. False if it has been."""
@@ -173,7 +182,7 @@ class Ledger:
         )
 
     def note(self, task_id: str, event: Event) -> None:
-        self.link.run("note", task_id, encode([event]))
+        self.link.run("note", task_id, screen_events(self.secrets, [event]))
 
     def stream(self, task_id: str, event: Event) -> None:
         """Tell whoever listens now, and store nothing."""

@@ -1,0 +1,95 @@
+"""Which values are this worker's secrets, and keeping them out of its log."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic import SecretStr
+
+from chordal.core.secrets import Secrets
+from chordal.project import Project
+from chordal.settings import Settings, variables
+
+MIN_LENGTH = 8
+_OURS = re.compile(r"(CHORDAL|OPENAI|SLACK|NOTION|CELERY)_.*")
+_SECRET_NAME = re.compile(r".*(KEY|TOKENS?|SECRET|PASSWORD|WEBHOOK(_URL)?)")
+_LOGIN = re.compile(r"://([^/@:\s]*:([^/\s]+)@)|[?&]password=([^&\s]+)")
+_PLAIN_URL = re.compile(r"[\w+]+://[^/?]*(/[\w/.-]{0,16})?(\?(ssl|password)\w*=.*)?")
+_PLACEHOLDER = re.compile(
+    r"[A-Za-z][a-z]{,11}|[A-Z]{,12}|(.)\1*|<.*>|(?i:(sk-)?(x+|lm-studio|placeholder|change.?me"
+    r"|(not?|dummy|fake|test|your|my)[-_ ](?:(api|key|token|needed|required|used|here)[-_ ]?)+))"
+)
+logger = logging.getLogger(__name__)
+
+
+def find_secrets(settings: Settings, project: Project) -> Secrets:
+    values = variables()
+    for field, value in settings:
+        name = field.upper() if field.startswith("openai_") else f"CHORDAL_{field.upper()}"
+        if isinstance(value, SecretStr | str):
+            values[name] = value if isinstance(value, str) else value.get_secret_value()
+    declared, used = project.config.secrets, project.variables()
+    found: dict[str, str] = {}
+    for name, value in sorted(values.items()):
+        if not (name in declared or name in used or _OURS.fullmatch(name)):
+            continue
+        value = value.strip().encode(errors="replace").decode()
+        parts = [*_logins(value)]
+        if name in declared and len(value) < MIN_LENGTH:
+            logger.warning("%s has under %d characters, too few to redact.", name, MIN_LENGTH)
+        elif name in declared:
+            parts.append(value)
+        elif _SECRET_NAME.fullmatch(name) or (name in used and not _is_address(value)):
+            parts += filter(_distinctive, _tokens(value))
+        found |= dict.fromkeys(parts, name)
+    return Secrets(found)
+
+
+def _logins(url: str) -> Iterator[str]:
+    for login, password, in_query in _LOGIN.findall(url):
+        password = password or in_query
+        if _distinctive(password):
+            yield from (password, unquote(password))
+        else:  # A password such as `postgres` is a secret only where it stands as one.
+            yield login or f"password={password}"
+
+
+def _tokens(value: str) -> list[str]:
+    with suppress(ValueError):
+        if isinstance(holders := json.loads(value), dict):  # As CHORDAL_API_TOKENS is.
+            entries = holders.values()
+            return [str(e.get("token") if isinstance(e, dict) else e) for e in entries]
+    return [re.sub(r"^(Bearer|Basic|Token) +", "", value)]
+
+
+def _distinctive(value: str) -> bool:
+    """Whether finding it in a text means that the secret is there, and not some word."""
+    return len(value) >= MIN_LENGTH and not _PLACEHOLDER.fullmatch(value)
+
+
+def _is_address(value: str) -> bool:
+    """A folder or a server, which results must be able to name. A long URL may hold a key."""
+    return bool(_PLAIN_URL.fullmatch(value)) or os.path.exists(value)  # noqa: PTH110 (never raises)
+
+
+def screen_logs(secrets: Secrets) -> None:
+    """At the records' source, so that it holds for every logger and for handlers yet to come."""
+    make = logging.getLogRecordFactory()
+
+    def screened(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make(*arguments, **options)
+        with suppress(TypeError, ValueError, KeyError):  # The handler reports a bad format.
+            if (clean := secrets.redact(message := record.getMessage())) != message:
+                record.msg, record.args = clean, None
+        if isinstance(record.exc_info, tuple):
+            trace = logging.Formatter().formatException(record.exc_info)
+            if (clean := secrets.redact(trace)) != trace:
+                record.exc_info, record.exc_text = None, clean
+        return record
+
+    logging.setLogRecordFactory(screened)
