@@ -32,6 +32,7 @@ def test_help_imports_nothing_heavy():
         (["run", " "], {}, 2, "the prompt is empty"),
         (["run", "hi"], {"CHORDAL_MODEL": ""}, 2, "--model local"),
         (["run", "hi", "--context", "[1]"], {}, 2, "--context: expected a JSON object"),
+        (["show", b"caf\xe9"], {}, 2, "is not UTF-8"),
         (["aprove"], {}, 2, "Did you mean 'approve'"),
         (["tasks"], {"CHORDAL_REDIS_URL": f"redis://127.0.0.1:{free_port()}"}, 5, "Can't reach"),
     ],

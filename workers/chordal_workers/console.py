@@ -24,7 +24,8 @@ def main() -> None:
 def _main() -> None:
     with ExitStack() as stack:
         stack.callback(gc.freeze)  # Spares the exit a collection over every imported module.
-        if sys.argv[1:2] == ["run"] and not {"-h", "--help"} & {*sys.argv}:
+        # Others wait for a member who is starting the pools, and stdin (-) may wait for them.
+        if sys.argv[1:2] == ["run"] and not {"-", "-h", "--help"} & {*sys.argv}:
             from chordal_workers.embedded import head_start
 
             stack.enter_context(head_start())

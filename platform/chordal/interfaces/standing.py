@@ -28,7 +28,7 @@ def find(settings: Settings) -> dict[str, Any] | None:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return dict(json.loads(file.read() or "{}"))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
     return None
 

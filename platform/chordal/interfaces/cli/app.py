@@ -117,12 +117,21 @@ def build(table: Table) -> typer.Typer:
     return app
 
 
+def _check_arguments() -> None:
+    for argument in sys.argv[1:]:
+        try:
+            argument.encode()
+        except UnicodeEncodeError:
+            raise errors.InvalidInput(f"The argument {argument[:50]!r} is not UTF-8.") from None
+
+
 def execute(table: Table) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # So that the last command still waits for the stack to end.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
+        _check_arguments()
         build(table)(prog_name="chordal")
     except (errors.ChordalError, OSError) as error:
         say(f"Error: {error}", "red")
