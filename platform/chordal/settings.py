@@ -83,7 +83,11 @@ class Settings(BaseSettings):
 
     def private_home(self) -> Path:
         """The home folder, made if need be, and closed to other users."""
-        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            problem = f"can't make the folder {self.home}: {error.strerror}"
+            raise InvalidInput(f"CHORDAL_HOME: {problem}.") from None
         if self.home.stat().st_uid == os.getuid():
             self.home.chmod(0o700)
         return self.home
