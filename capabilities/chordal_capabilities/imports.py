@@ -2,8 +2,9 @@
 
 import ast
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import suppress
+from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -12,24 +13,68 @@ _METADATA = (".dist-info", ".egg-info")  # Their entry points name plug-ins to l
 
 
 def could_be_imported(file: Path, project: Path) -> bool:
-    searched = {Path(entry).resolve() for entry in sys.path}
-    # The project's folder always counts: `celery -A` and `python -m` look there first.
-    for folder in searched | {project}:
-        if folder not in file.parents:
-            continue
-        *packages, last = [part.casefold() for part in file.relative_to(folder).parts]
-        if packages and packages[0].endswith(_METADATA):
+    return any(importable([file], project))
+
+
+def may_matter(name: str) -> bool:
+    """Whether a file or folder of this name can bear on what is imported."""
+    return name.casefold().endswith((*_CODE, *_METADATA))
+
+
+def importable(paths: Collection[Path], project: Path, new: Container[Path] = ()) -> Iterator[Path]:
+    """Those that could be imported. What is `new` is judged as if it were not there yet."""
+    if not paths:
+        return
+    searched = _searched()
+    in_use = cache(lambda folder: {name.casefold() for name in _names_in_use(folder)})
+    own = cache(lambda: {file.resolve() for file in _own_modules()})
+
+    @cache
+    def is_unclaimed(folder: Path, top: str) -> bool:
+        return folder / top in new or all(file in new for file in _sources(folder, top))
+
+    def reaches(folder: Path, path: Path) -> bool:
+        parts = [part.casefold() for part in path.relative_to(folder).parts]
+        if parts[0].endswith(_METADATA):
             return True
-        names = [*packages, last.partition(".")[0]]
-        if not last.endswith(_CODE) or not all(name.isidentifier() for name in names):
-            continue
-        if names[0] in {name.casefold() for name in _names_in_use(folder)}:
-            return True
+        if path in new and path.is_symlink() and not may_matter(path.name):
+            parts.append("__init__.py")  # It may lead to a package, now or later.
+        names = [*parts[:-1], parts[-1].partition(".")[0]]
+        if not parts[-1].endswith(_CODE) or not all(name.isidentifier() for name in names):
+            return False
         # Libraries try to import optional modules, so any new name may be picked up.
-        top = file.relative_to(folder).parts[0].removesuffix(".py")
-        if folder in searched and not any(_sources(folder, top)):
-            return True
-    return file.suffix in _CODE and any(file == own.resolve() for own in _own_modules())
+        top = path.relative_to(folder).parts[0].removesuffix(".py")
+        return names[0] in in_use(folder) or (folder in searched and is_unclaimed(folder, top))
+
+    for path in paths:
+        # The project's folder always counts: `celery -A` and `python -m` look there first.
+        folders = (searched | {project}).intersection(path.parents)
+        if any(reaches(folder, path) for folder in folders) or (
+            path.suffix in _CODE and path in own()
+        ):
+            yield path
+
+
+def imported_places(root: Path, project: Path) -> list[Path]:
+    """The modules, whole packages and metadata in and around `root` that could be imported."""
+    places = [file for file in _own_modules() if file.is_relative_to(root)]
+    for folder in _searched() | {project}:
+        near = folder.is_relative_to(root) or root.is_relative_to(folder)
+        if not near or folder.is_relative_to(Path(sys.prefix).resolve()):
+            continue
+        names = {name.casefold() for name in _names_in_use(folder)}
+        for path in folder.glob("*"):
+            name = path.name.casefold()
+            if name.endswith(_METADATA) or (
+                name.partition(".")[0] in names
+                and (name.endswith(_CODE) or any(_sources(folder, path.name)))
+            ):
+                places.append(path)
+    return places
+
+
+def _searched() -> set[Path]:
+    return {Path(entry).resolve() for entry in sys.path}
 
 
 def _names_in_use(folder: Path) -> set[str]:
@@ -38,7 +83,7 @@ def _names_in_use(folder: Path) -> set[str]:
     pending = [file for file in _own_modules() if file.is_relative_to(folder)]
     followed: set[str] = set()
     while pending:
-        for name in set(_imports(pending.pop())) - followed:
+        for name in _imports(pending.pop()) - followed:
             followed.add(name)
             pending += _sources(folder, name)
     return names | followed
@@ -61,10 +106,18 @@ def _sources(folder: Path, name: str) -> Iterator[Path]:
             yield file
 
 
-def _imports(file: Path) -> Iterator[str]:
+def _imports(file: Path) -> set[str]:
     with suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.partition(".")[0]
+        return _parsed(file, file.stat().st_ctime_ns)
+    return set()
+
+
+@lru_cache(4096)
+def _parsed(file: Path, _version: int) -> set[str]:
+    names: set[str] = set()
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            names.update(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.add(node.module.partition(".")[0])
+    return names

@@ -15,13 +15,13 @@ from chordal_capabilities.imports import could_be_imported
 
 _MAX_PATH = 4096
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
-_HIDDEN_NAME = re.compile(
+HIDDEN_NAME = re.compile(
     r"\.env.*|\.ssh|\.gnupg|\.aws|\.netrc|\.pgpass|\.pypirc|\.git-credentials"
     r"|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|.*\.(pem|key|p8|p12|pfx|ppk|jks|keystore)",
     re.IGNORECASE | re.DOTALL,
 )
 # With what follows the header, so that code which merely mentions one stays readable.
-_PRIVATE_KEY = re.compile(
+PRIVATE_KEY = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])*"
     rb"([A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
 )
@@ -75,15 +75,15 @@ class Workspace:
 
     def visible(self, paths: Iterable[Path]) -> Iterator[Path]:
         """Those that are not hidden, by their own name or by where they lead."""
-        places = self._secret_places()
+        places = self.secret_places()
         files = {identity for place in places if (identity := _identity(place))}
         for path in paths:
             target = _real(path)
             if not (
-                any(map(_HIDDEN_NAME.fullmatch, self._parts(path) + self._parts(target)))
+                any(map(HIDDEN_NAME.fullmatch, self._parts(path) + self._parts(target)))
                 or any(_within(target, place) for place in places)
                 or _identity(target) in files  # A hard link.
-                or (target.is_relative_to(self.root) and _holds_private_key(target))
+                or (target.is_relative_to(self.root) and holds_private_key(target))
             ):
                 yield path
 
@@ -105,13 +105,17 @@ class Workspace:
 
     def protected_places(self) -> list[Path]:
         """Files and folders, which need not exist, besides those protected for their name."""
+        return [_real(place) for place in self.declared_places()]
+
+    def declared_places(self) -> list[Path]:
+        """The same, with their links not followed."""
         places = [*self._setup.protected, self.root / ".git"]
         # A skill or a Git hook is often a link to a file that is kept elsewhere.
         for folder in [*self._setup.protected, self.root / ".git" / "hooks"]:
             places += filter(os.path.islink, [*folder.glob("*"), *folder.glob("*/*")])
         if not self.root.is_relative_to(_real(Path(sys.prefix))):
             places.append(Path(sys.prefix))
-        return [_real(place) for place in places]
+        return places
 
     def open(self, path: str) -> BinaryIO:
         """An ordinary file, for reading."""
@@ -148,7 +152,7 @@ class Workspace:
     def _parts(self, path: Path) -> tuple[str, ...]:
         return path.parts[len(self.root.parts) :] if path.is_relative_to(self.root) else ()
 
-    def _secret_places(self) -> list[Path]:
+    def secret_places(self) -> list[Path]:
         settings = self._setup.settings
         folders = {self.root, self._setup.project.folder, Path.cwd()}
         places = [settings.home, *(file for folder in folders for file in folder.glob(".env*"))]
@@ -185,11 +189,11 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def _holds_private_key(path: Path) -> bool:
+def holds_private_key(path: Path | str) -> bool:
     with suppress(OSError):
-        if path.is_file():
-            with os.fdopen(os.open(path, _READ), "rb") as file:
-                return bool(_PRIVATE_KEY.search(file.read(8192)))
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            with os.fdopen(os.open(path, _READ), "rb", 0) as file:
+                return bool(PRIVATE_KEY.search(file.read(8192) or b""))
     return False
 
 
