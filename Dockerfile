@@ -4,7 +4,8 @@ ARG EXTRAS=all
 ARG PACKAGES=""
 RUN python -m venv /opt/chordal
 COPY . /source
-RUN /opt/chordal/bin/pip install --no-cache-dir "/source[${EXTRAS}]" ${PACKAGES}
+RUN /opt/chordal/bin/pip install --no-cache-dir --constraint /source/requirements.txt \
+    "/source[${EXTRAS}]" ${PACKAGES}
 
 # The embedding model, fetched by the code that loads it, so that no worker needs the hub.
 ENV HF_HOME=/opt/models

@@ -10,7 +10,7 @@ x-stores: &stores
   CHORDAL_WORKSPACE: /workspace
 
 x-model: &model
-  # Empty, these are taken from .env, and left out if it doesn't have them.
+  # Named here so that the shell can set them too.
   CHORDAL_MODEL:
   OPENAI_BASE_URL:
   OPENAI_API_KEY:
@@ -33,7 +33,7 @@ x-chordal: &chordal
   security_opt: ["no-new-privileges:true"]
   tmpfs: ["/tmp:exec,mode=1777", "/state:uid=10001,gid=10001,mode=0700"]
   volumes: [*project]
-  env_file: [{path: .env.workers, required: false}]
+  env_file: [{path: .env, required: false}]
   environment:
     <<: [*stores, *model]
   depends_on:

@@ -16,7 +16,7 @@ envFrom: []
 
 # Laid over the image's /project, the working directory.
 project:
-  # chordal.yaml, as a mapping or as text.
+  # The contents of chordal.yaml, unless `files` or the image has it.
   config: {}
   # Text by path, such as my_tools.py or skills/review/SKILL.md.
   files: {}

@@ -26,7 +26,7 @@ securityContext:
 {{- define "chordal.projectFiles" -}}
 {{- $files := deepCopy .Values.project.files }}
 {{- with .Values.project.config }}
-{{- $_ := set $files "chordal.yaml" (kindIs "string" . | ternary . (toYaml .)) }}
+{{- $_ := set $files "chordal.yaml" (toYaml .) }}
 {{- end }}
 {{- toYaml $files }}
 {{- end }}

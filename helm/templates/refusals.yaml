@@ -19,6 +19,12 @@
 {{- if and .Values.project.config (hasKey .Values.project.files "chordal.yaml") }}
 {{- fail "project.config and project.files both give chordal.yaml. Keep one." }}
 {{- end }}
+{{- range $path, $text := .Values.project.files }}
+{{- /* Other bytes would be replaced without a word, in a policy too. */}}
+{{- if ne $text (toJson (list $text) | fromJsonArray | first) }}
+{{- fail (printf "project.files: %s is not UTF-8. Save it so, or put it in your image." $path) }}
+{{- end }}
+{{- end }}
 {{- with .Values.pools.approvals }}
 {{- if lt (ternary .minReplicas .replicas $.Values.keda.enabled | int) 1 }}
 {{- fail "pools.approvals needs at least one replica: with no worker left, nothing would recover lost steps, expire holds or archive tasks." }}
