@@ -18,7 +18,9 @@ def choose_port(wanted: int | None) -> int:
         socket.create_server(("127.0.0.1", wanted or PORT)).close()
     except OSError as error:
         if wanted:
-            raise InvalidInput(f"--flower-port {wanted}: {os.strerror(error.errno or 0)}.") from None
+            raise InvalidInput(
+                f"--flower-port {wanted}: {os.strerror(error.errno or 0)}."
+            ) from None
         return free_port()
     return wanted or PORT
 
