@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from chordal.core.capability import Capability as Capability
     from chordal.core.capability import Definition as Definition
     from chordal.core.capability import Effect as Effect
+    from chordal.core.capability import Footprint as Footprint
     from chordal.core.decorator import capability as capability
     from chordal.core.errors import CallError as CallError
     from chordal.core.errors import ChordalError as ChordalError
@@ -27,9 +28,13 @@ if TYPE_CHECKING:
     from chordal.core.hold import Hold as Hold
     from chordal.core.hook import Hook as Hook
     from chordal.core.journal import Event as Event
+    from chordal.core.plan import Plan as Plan
+    from chordal.core.plan import PlannedCall as PlannedCall
+    from chordal.core.radius import Radius as Radius
     from chordal.core.record import Record as Record
     from chordal.core.signature import schema_of as schema_of
     from chordal.core.signature import with_defaults as with_defaults
+    from chordal.core.task import Subtask as Subtask
     from chordal.interfaces import cli as cli
     from chordal.plugins import Setup as Setup
     from chordal.settings import Settings as Settings
@@ -38,14 +43,17 @@ _MODULES = {
     "client": "Client",
     "core.agent": "Agent",
     "core.call": "Call Later Question Result",
-    "core.capability": "Capability Definition Effect",
+    "core.capability": "Capability Definition Effect Footprint",
     "core.decorator": "capability",
     "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
     "Interrupted TaskCancelled TaskFailed Unavailable",
     "core.hold": "Decision Hold",
     "core.hook": "Hook",
     "core.journal": "Event",
+    "core.plan": "Plan PlannedCall",
+    "core.radius": "Radius",
     "core.record": "Record",
+    "core.task": "Subtask",
     "core.signature": "schema_of with_defaults",
     "plugins": "Setup",
     "settings": "Settings",

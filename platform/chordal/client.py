@@ -17,8 +17,9 @@ from chordal.core.hold import Decision, Hold, Verdict
 from chordal.core.journal import Event
 from chordal.core.model import ModelRequest
 from chordal.core.progress import Progress
+from chordal.core.radius import Radius
 from chordal.core.task import Request, State, Summary, TaskFilter
-from chordal.engine import asking, holds, lifecycle
+from chordal.engine import asking, holds, lifecycle, plans
 from chordal.engine.stores import Stores
 from chordal.ledger import delivery, entries
 from chordal.ledger.link import Link
@@ -87,6 +88,17 @@ class Client:
             task = task.replace(request=request.replace(model=self.settings.model))
         lifecycle.submit(self.stores, task, lifecycle.scope_of(task))
         return task.id
+
+    def submit_plan(self, plan: Any, **fields: Any) -> str:
+        """`plan` is a `Plan` or its data. If one with its `key` is open, returns that one's id."""
+        request = Request.parse({"plan": plan, **fields}, "The plan")
+        return plans.open_twin(self.stores, request) or self.submit_request(request)
+
+    def scope(self, plan: Any, timeout: float | None = 300, **fields: Any) -> Radius:
+        """What a plan touches and whether it would run unasked. The workers work it out, as they
+        would before running it."""
+        task_id = self.submit_plan(plan, dry_run=True, **fields)
+        return Radius.load(self.result(task_id, timeout)["output"])
 
     def run(self, prompt: str | None = None, **fields: Any) -> dict[str, Any]:
         return self.result(self.submit(prompt, **fields))

@@ -12,11 +12,12 @@ from types import ModuleType
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from chordal.core.agent import Agent
+from chordal.core.agent import DEFAULT_AGENT, Agent
 from chordal.core.capability import DEFAULT_POOL, Capability
 from chordal.core.decorator import capability_of
 from chordal.core.errors import ChordalError, InvalidInput
 from chordal.core.hook import Hook
+from chordal.core.subagent import as_capability
 from chordal.project import PLUGINS, Project
 from chordal.settings import Settings
 
@@ -68,6 +69,11 @@ class Setup:
             self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])
         for plugin in sorted(entry_points(group=PLUGINS), key=lambda plugin: plugin.name):
             plugin.load()(self)
+        agents = {agent.name: agent for agent in (*self.project.agents, *self.agents)}
+        callable_agents = agents.keys() - self.capabilities.keys() - {DEFAULT_AGENT}
+        self.provide(
+            "the agents", (as_capability(agents[name]) for name in sorted(callable_agents))
+        )
         for keys in self.project.config.policy.idle_rules(self.capabilities.values()):
             raise InvalidInput(
                 f"{self.project.where('policy', *keys)}: this rule would never apply, because the "

@@ -24,6 +24,7 @@ TASKS, CAPABILITIES, APPROVALS = "chordal.tasks", "chordal.capabilities", "chord
 RUN, TURN, CALL, HOLD, DELIVER = (
     f"chordal.{name}" for name in ("run", "turn", "call", "hold", "deliver")
 )
+RUN_PLAN = "chordal.run_plan"
 NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
 
 _SENDER, _sent = token_hex(6), count()
@@ -59,9 +60,9 @@ def envelope(queue: str, headers: dict[str, Any], body: bytes) -> bytes:
 def run(scope: Scope, request: Request) -> bytes:
     """The first message of a task that is in the ledger already, and so needs no arguments."""
     headers = {
-        "task": RUN,
+        "task": RUN_PLAN if request.plan else RUN,
         "id": scope.id,
-        "root_id": scope.id,
+        "root_id": scope.root_id or scope.id,
         "argsrepr": repr((request.text[:100],)),
         "kwargsrepr": repr(request.model_dump(include={"agent", "model"}, exclude_none=True)),
         "admitted": True,

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from chordal import wire
 from chordal.core.errors import InvalidInput, TaskCancelled, TaskFailed
+from chordal.core.plan import Plan
 from chordal.core.task import Request
 from chordal.engine import lifecycle
 from chordal_workers import user_chords
@@ -34,8 +35,9 @@ def arrive(
         if deliver:
             worker.stores.ledger.attach(task_id, deliver)
         return worker.turns.take(task_id, "1")
+    read = plan_from if headers["task"] == wire.RUN_PLAN else request_from
     try:
-        task = lifecycle.prepare(worker.stores, task_id, request_from(args, kwargs))
+        task = lifecycle.prepare(worker.stores, task_id, read(args, kwargs))
     except InvalidInput:
         if not worker.stores.queries.knows(task_id):
             raise
@@ -53,6 +55,16 @@ def request_from(args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
     return Request.parse(kwargs, wire.RUN)
 
 
+def plan_from(args: Sequence[Any], kwargs: dict[str, Any]) -> Request:
+    """The plan is the last positional argument, or `plan`, or its fields stand among the rest."""
+    rest = dict(kwargs)
+    own = {name: rest.pop(name) for name in Plan.model_fields if name in rest}
+    given = rest.pop("plan", _output(args[-1]) if args and "calls" not in own else {})
+    whole = isinstance(given, dict) and "capability" not in given
+    fields = given if whole else {"calls": [given] if isinstance(given, dict) else given}
+    return Request.parse(rest | {"plan": fields | own}, wire.RUN_PLAN)
+
+
 def _as_text(value: Any) -> str | None:
     value = [*map(_output, value)] if isinstance(value, list) else _output(value)
     return value if isinstance(value, str | None) else to_json(value, fallback=str).decode()
@@ -67,7 +79,7 @@ def _delivery(headers: Mapping[str, Any]) -> bytes:
     kept = {name: headers.get(name) for name in (*_KEPT_HEADERS, *_TRACE_HEADERS)}
     canvas = {name: headers.get(name) for name in wire.NO_CANVAS}
     kept = {name: value for name, value in kept.items() if value is not None}
-    kept |= {"task": wire.DELIVER, "shadow": wire.RUN}
+    kept |= {"task": wire.DELIVER, "shadow": headers["task"]}
     return wire.envelope(wire.TASKS, kept, dumps(((time.time(),), {}, canvas)).encode())
 
 

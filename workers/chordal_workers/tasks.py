@@ -16,13 +16,15 @@ from chordal_workers.strategy import is_watched
 from chordal_workers.worker import Worker
 
 ADMIN = ("list_holds", "approve", "deny", "answer", "cancel")
-ROUTES = {wire.RUN: wire.TASKS} | {f"chordal.{name}": wire.APPROVALS for name in ADMIN}
+ROUTES = {wire.RUN: wire.TASKS, wire.RUN_PLAN: wire.TASKS} | {
+    f"chordal.{name}": wire.APPROVALS for name in ADMIN
+}
 
 
 class LedgerRequest(Request):
     def revoked(self) -> bool:
         """The ledger knows of cancellations. Celery's `expires` holds only until admission."""
-        doubtful = self.type == wire.RUN and (self.expires or self.stamped_headers)
+        doubtful = self.type in (wire.RUN, wire.RUN_PLAN) and (self.expires or self.stamped_headers)
         return bool(
             doubtful and not self.task.worker.stores.queries.knows(self.id) and super().revoked()
         )
@@ -38,10 +40,13 @@ def register(app: Celery, worker: Worker) -> None:
         args, kwargs, canvas = message.decode()
         submission.arrive(worker, message.headers | (canvas or {}), args, kwargs, watched=False)
 
-    @task(wire.RUN, bind=True, Request=LedgerRequest, shortcut=staticmethod(arrive))
     def run(self: Task, /, *args: Any, **kwargs: Any) -> None:
-        submission.arrive(worker, vars(self.request), args, kwargs, is_watched(worker.consumer))
+        headers = vars(self.request) | {"task": self.name}
+        submission.arrive(worker, headers, args, kwargs, is_watched(worker.consumer))
         raise Ignore  # The task is not over: whichever turn ends it stores its result.
+
+    for name in (wire.RUN, wire.RUN_PLAN):
+        task(name, bind=True, Request=LedgerRequest, shortcut=staticmethod(arrive))(run)
 
     @task(wire.DELIVER, bind=True, Request=LedgerRequest, send_events=False)
     def deliver(self: Task, started: float) -> dict[str, Any] | None:

@@ -15,11 +15,12 @@ from chordal.archive.store import Archive
 from chordal.core.capability import DEFAULT_POOL
 from chordal.core.catalog import Search
 from chordal.core.errors import InvalidInput
-from chordal.engine import holds, recovery
+from chordal.engine import holds, recovery, subtasks
 from chordal.engine.asking import Asking
 from chordal.engine.calls import Calls
 from chordal.engine.dispatch import Dispatch
 from chordal.engine.opening import Opening
+from chordal.engine.plans import Plans
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
 from chordal.engine.turns import Turns
@@ -122,12 +123,14 @@ class Worker:
             with lock:
                 return open_once()
 
+        dispatch = Dispatch(self.stores, config.policy)
         self.turns = Turns(
             self.stores,
             self.running,
             Opening(self.stores, config.policy, search),
             Asking(self.stores, models, self.gate),
-            Dispatch(self.stores, config.policy),
+            dispatch,
+            Plans(self.stores, config.policy, dispatch),
         )
 
     def _open_index(self) -> Search:
@@ -170,6 +173,7 @@ class Worker:
             "lost": partial(recovery.recover, stores, policy, "lost"),
             "deadline": partial(recovery.recover, stores, policy, "deadline"),
             "limit": partial(recovery.enforce_time_limit, stores),
+            "orphan": partial(subtasks.cancel_orphan, stores),
             "hold": partial(holds.expire, stores),
             user_chords.KIND: partial(user_chords.renew, stores),
         }

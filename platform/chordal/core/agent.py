@@ -1,9 +1,16 @@
 """An agent: a named definition of how tasks are done."""
 
-from pydantic import Field
+from typing import Annotated, Self
 
+from pydantic import BeforeValidator, Field, field_validator
+
+from chordal.core.handoff import Next
+from chordal.core.hook_options import HookSpec
 from chordal.core.limits import Limits
+from chordal.core.policy import AgentPolicy
 from chordal.core.record import Record
+from chordal.core.references import is_reference, name_of
+from chordal.core.shapes import Shape
 
 DEFAULT_AGENT = "default"
 MAX_OFFERED = 128
@@ -18,3 +25,34 @@ class Agent(Record):
     capabilities: tuple[str, ...] = ()
     search: int | None = Field(None, ge=0, le=MAX_OFFERED)
     limits: Limits = Limits()
+    input: Shape | None = None
+    output: Shape | None = None
+    only: tuple[str, ...] | None = None
+    """Name globs: all that it may ever call, its subtasks and successors included."""
+    policy: AgentPolicy | None = None
+    next: Next = ()
+    hooks: tuple[HookSpec, ...] = ()
+    evaluator: Annotated[str, BeforeValidator(name_of)] = "tools"
+    """`tools`, `plan`, or a function as `module:attribute`."""
+    context: dict[str, str] | None = None
+    """Files that the model is shown, by name. Paths start at the project file's folder."""
+
+    @field_validator("evaluator")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in ("tools", "plan") and not is_reference(name):
+            raise ValueError("expected tools, plan, or a function as module:attribute")
+        return name
+
+    def to_yaml(self) -> str:
+        import yaml
+
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+
+    @classmethod
+    def from_yaml(cls, text: str | bytes, source: str = "The agent") -> Self:
+        from chordal.documents import Document
+
+        document = Document.parse(text, source)
+        return document.validate(cls, document.data)

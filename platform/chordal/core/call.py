@@ -6,10 +6,10 @@ from math import isfinite
 from threading import Event as Flag
 from typing import Any, Self
 
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from chordal.core import journal
-from chordal.core.journal import Event
+from chordal.core.journal import KEPT, Event
 from chordal.core.record import Record, storable
 
 Arguments = dict[str, Any]
@@ -35,6 +35,16 @@ class Call:
     """The task's events so far."""
     note: Callable[[str, dict[str, Any]], None] = lambda _type, _data: None
     """Appends an event of the given type to the task's journal."""
+    may_call: Callable[[str], bool] = lambda _name: True
+    """Whether the task's `only` and policies could ever let a capability of this name run."""
+
+    def keep(self, key: str, value: Any) -> None:
+        """Keep a JSON value with the task, for its later calls and turns on any worker."""
+        self.note(KEPT, {"key": key, "value": value})
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        return {e.data["key"]: e.data["value"] for e in self.journal() if e.type == KEPT}
 
     def others(self, capability: str | None = None) -> list["OtherCall"]:
         """The task's other calls, of one capability or all, that have run or still may. Those of
@@ -88,7 +98,22 @@ class CallSpec(Record):
     approved_by: str | None = None
     must_ask: str | None = None
     """Why the task's own rules want this call held, whatever the project's policy says."""
+    waived: str | None = None
+    """A reason to ask that the approver of the call's plan has seen already."""
     state: Any = None
+    bounds: dict[str, Any] | None = None
+    """The task's `Bounds`, if it has any."""
+    hooked: bool = False
+    """The hooks have had their say and a person may have seen the outcome, so it stands."""
+    planned: bool = False
+    review: bool = False
+    """Say what the call would do, and don't run it."""
+    subtask: str | None = None
+    """The task whose ending is this call's result."""
+
+    def must_wait(self, action: str, reason: str) -> bool:
+        """Whether a ruling calls for an approval that the call doesn't have."""
+        return action == "ask" and self.approved != self.definition and reason != self.waived
 
 
 @dataclass(frozen=True)
@@ -97,6 +122,8 @@ class Result:
 
     content: str
     error: bool = False
+    is_json: bool = field(default=False, compare=False, repr=False)
+    """Whether `content` encodes a value that is not text."""
 
     @classmethod
     def of(cls, value: Any, error: bool = False) -> Self:
@@ -110,10 +137,20 @@ class Result:
                 f"{MAX_RESULT_CHARS:,}. Ask for less. It began:\n{_storable(text[:2000])}",
                 error=True,
             )
-        return cls(_storable(text), error)
+        return cls(_storable(text), error, not isinstance(value, str))
 
-    def data(self) -> dict[str, Any]:
-        """For a `returned` event."""
+    @property
+    def value(self) -> Any:
+        """What the capability returned, as far as JSON can tell."""
+        try:
+            return from_json(self.content) if self.is_json else self.content
+        except ValueError:  # A hook has rewritten it.
+            return self.content
+
+    def data(self, typed: bool = False) -> dict[str, Any]:
+        """For a `returned` event. A plan needs it `typed`, to tell the number 5 from the text."""
+        if typed and self.is_json and not self.error:
+            return {"content": self.content, "json": True}
         return {"content": self.content, "error": True} if self.error else {"content": self.content}
 
 

@@ -1,7 +1,7 @@
 """A capability: its published definition, and the code that a worker runs for it."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -16,6 +16,8 @@ from chordal.core.record import Record
 Effect = Literal["read", "write", "external"]
 DEFAULT_POOL = "default"
 DEFAULT_TIMEOUT = 300.0
+PAGER = "read_result"
+"""The capability that shows a model the rest of a long result."""
 
 
 class Definition(Record):
@@ -73,13 +75,25 @@ def _refuse_to_fetch(uri: str) -> Any:
     raise ValueError(f"a schema may not refer to {uri}")
 
 
+class Footprint(Record):
+    """What a call would touch. Where it says nothing, the capability's effect decides."""
+
+    touches: tuple[str, ...] = ()
+    reversible: bool | None = None
+    remote: bool | None = None
+    version: str = ""
+    """The state that the call starts from, such as a commit. If it has changed by the time that
+    a plan is approved, the plan is asked again."""
+
+
 @dataclass(frozen=True)
 class Capability:
     """The one interface behind functions, MCP tools, skills, Celery tasks and agents."""
 
     definition: Definition
     run: Callable[[Call, Arguments], Any | Awaitable[Any]]
-    """Returns a value for the model, or a `Result`, a `Question` or `Later`."""
+    """Returns a value for the model, or a `Result`, a `Question`, `Later`, a `Plan` or a
+    `Subtask`."""
     check: Callable[[Arguments], object] | None = None
     """Raises `CallError` for arguments that fit the schema and are still wrong."""
     ask: Callable[[Call, Arguments], bool | str | None] | None = None
@@ -90,8 +104,10 @@ class Capability:
     """Whether the text in a policy rule such as `run_command(git status)` covers a call."""
     cancel: Callable[[Call], object] | None = None
     """Stops the work behind a `Later` whose task has ended. It may be called more than once."""
+    touches: Callable[[Call, Arguments], Footprint | Iterable[str]] | None = None
+    """What a call would touch, for a plan's blast radius."""
 
     def __post_init__(self) -> None:
-        if self.check or self.ask or self.preview or self.covers:
+        if self.check or self.ask or self.preview or self.covers or self.touches:
             reviewed = Definition(**self.definition.model_dump() | {"reviews": True})
             object.__setattr__(self, "definition", reviewed)

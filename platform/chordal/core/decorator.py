@@ -35,6 +35,7 @@ def capability(
     ask: Callable[..., bool | str | None] | None = ...,
     preview: Callable[..., str] | None = ...,
     covers: Callable[..., bool] | None = ...,
+    touches: Callable[..., Any] | None = ...,
 ) -> Callable[[Function], Function]: ...
 def capability(
     function: Any = None,
@@ -49,11 +50,12 @@ def capability(
     ask: Callable[..., bool | str | None] | None = None,
     preview: Callable[..., str] | None = None,
     covers: Callable[..., bool] | None = None,
+    touches: Callable[..., Any] | None = None,
 ) -> Any:
     """Let models call a function. It stays an ordinary function for everyone else.
 
-    `ask` and `preview` get the `Call` and then the arguments by name; `covers` gets a policy
-    rule's text and then the arguments by name. See `Capability` for what each means.
+    `ask`, `preview` and `touches` get the `Call` and then the arguments by name; `covers` gets a
+    policy rule's text and then the arguments by name. See `Capability` for what each means.
     """
 
     def mark(function: Function) -> Function:
@@ -81,6 +83,7 @@ def capability(
             ask=ask and signature.by_name(ask),
             preview=preview and signature.by_name(preview),
             covers=covers and signature.by_name(covers),
+            touches=touches and signature.by_name(touches),
         )
         # A bound method takes no attributes, and a function may be marked under a second name.
         plain = inspect.isfunction(function) and not hasattr(function, ATTRIBUTE)

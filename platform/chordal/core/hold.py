@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import StringConstraints, model_validator
 
 from chordal.core.call import MAX_RESULT_CHARS, Arguments
+from chordal.core.radius import Radius
 from chordal.core.record import Record
 from chordal.core.task import Scope
 
@@ -33,6 +34,8 @@ class Hold(Record):
     preview: str | None = None
     definition: str | None = None
     """The hash of the capability's definition, which an approval is bound to."""
+    radius: Radius | None = None
+    """Of a plan: every call, and what it touches."""
     created_at: datetime
     expires_at: datetime
 

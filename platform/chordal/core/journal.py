@@ -12,15 +12,27 @@ CONTEXT = "context"  # key, text: shown to the model until replaced; no text tak
 REPLIED = "replied"  # message, model, usage, seconds.
 SAID = "said"  # text: a further user message, such as feedback on a reply.
 CALLED = "called"  # capability, arguments.
-RETURNED = "returned"  # content, and error, seconds where they apply.
+RETURNED = "returned"  # content, and error, json, usage, seconds where they apply.
 HELD = "held"  # hold: a Hold.
 DECIDED = "decided"  # decision: a Decision.
 RETRIED = "retried"  # cause (lost, deadline, unavailable, overflow), reason.
 WAITING = "waiting"  # state: of a call whose work now goes on elsewhere, and can be cancelled.
 REDACTED = "redacted"  # names, from: these variables' values were taken out of such an event.
+KEPT = "kept"  # key, value: a hook's state, until replaced.
+SPENT = "spent"  # usage: of a request besides the turn's own (with model, text), or of a subtask.
+ANSWERED = "answered"  # output: the agent's answer, which has yet to be checked and routed.
+HANDED = "handed"  # agent: the Agent that takes over; text: its prompt; input; shared.
+SPAWNED = "spawned"  # task_id, hash: the call's subtask.
+PROPOSED = "proposed"  # plan: a Plan that the agent's evaluator made.
+REVIEWING = "reviewing"  # calls: {step: id}: a plan's calls that were sent to be reviewed.
+REVIEWED = "reviewed"  # A Review.
+CLEARED = "cleared"  # radius: a Radius; by: who approved it. The plan may run.
 FINISHED = "finished"  # outcome: an Outcome. Always last.
 TEXT = "text"  # text: a streamed piece of a reply. Sent to listeners, never stored.
-RESERVED = (SUBMITTED, REPLIED, CALLED, RETURNED, HELD, DECIDED, RETRIED, FINISHED, TEXT)
+RESERVED = (
+    *(SUBMITTED, REPLIED, CALLED, RETURNED, HELD, DECIDED, RETRIED, FINISHED, TEXT),
+    *(SPENT, ANSWERED, HANDED, SPAWNED, PROPOSED, REVIEWING, REVIEWED, CLEARED),
+)
 """Written only together with the transition that they record, never by a capability."""
 
 

@@ -77,6 +77,23 @@ class Policy(Record):
         return _matching(self.deny, name, lambda _: False) is not None
 
 
+class AgentPolicy(Record):
+    """It is applied beside the project's and the stricter wins, so it can only tighten."""
+
+    autonomy: Literal["cautious", "proactive"] | None = None
+    allow: tuple[Rule, ...] = ()
+    """Exceptions to this policy's own `autonomy`."""
+    ask: tuple[Rule, ...] = ()
+    deny: tuple[Rule, ...] = ()
+    hold_seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
+
+    @property
+    def alone(self) -> Policy:
+        if self.autonomy:
+            return Policy(autonomy=self.autonomy, allow=self.allow, ask=self.ask, deny=self.deny)
+        return Policy(allow=("*",), ask=self.ask, deny=self.deny)
+
+
 def _matching(rules: tuple[str, ...], name: str, covers: Callable[[str], bool]) -> str | None:
     for rule in rules:
         match = re.match(_RULE, rule)

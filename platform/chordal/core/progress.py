@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from chordal.core import journal
+from chordal.core.agent import Agent
+from chordal.core.bounds import Bounds
 from chordal.core.call import Result
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
@@ -29,6 +31,12 @@ class Progress:
     turns: int = 0
     usage: Usage = field(default_factory=Usage)
     outcome: Outcome | None = None
+    successors: list[Agent] = field(default_factory=list)
+    """The agents that the task was handed to, in order."""
+    subtasks: dict[str, str] = field(default_factory=dict)
+    """Task ids by the step of their call."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """The hooks' state."""
 
     @classmethod
     def of(cls, events: Sequence[Event]) -> Self:
@@ -44,13 +52,22 @@ class Progress:
     def _apply(self, event: Event, data: dict[str, Any]) -> None:
         match event.type:
             case journal.RETURNED:
-                self.results[event.step] = Result(data["content"], data.get("error", False))
+                self.results[event.step] = Result(
+                    data["content"], data.get("error", False), data.get("json", False)
+                )
+                if "usage" in data:
+                    self.usage += Usage.load(data["usage"])
             case journal.REPLIED:
                 self.turns += 1
                 self.usage += Usage.load(data["usage"])
             case journal.OFFERED:
                 self.begun = True
-                self.offered |= data["capabilities"]
+                offers, bounds = data["capabilities"], self.bounds
+                self.offered |= (
+                    {name: offers[name] for name in filter(bounds.lists, offers)}
+                    if bounds.only
+                    else offers
+                )
             case journal.CONTEXT if data.get("text"):
                 self.context[data["key"]] = data["text"]
             case journal.CONTEXT:
@@ -63,6 +80,25 @@ class Progress:
                 self.decisions[decision.hold_id] = decision
             case journal.FINISHED:
                 self.outcome = Outcome.load(data["outcome"])
+            case journal.SPENT:
+                self.usage += Usage.load(data["usage"])
+            case journal.KEPT:
+                self.kept[data["key"]] = data["value"]
+            case journal.SPAWNED:
+                self.subtasks[event.step] = data["task_id"]
+            case journal.HANDED:
+                self.successors.append(Agent.load(data["agent"]))
+                self.offered, self.context = {}, {}
+
+    def since(self, marker: str, type: str) -> list[Event]:
+        """The events of a type after the last of another, or else after the last hand-off."""
+        found = []
+        for event in reversed(self.events):
+            if event.type in (marker, journal.HANDED):
+                break
+            if event.type == type:
+                found.append(event)
+        return found[::-1]
 
     def find(self, type: str) -> list[Event]:
         return [event for event in self.events if event.type == type]
@@ -73,6 +109,29 @@ class Progress:
 
     def ending(self, state: State, output: Any = None, error: str | None = None) -> Outcome:
         return Outcome(state=state, output=output, error=error, turns=self.turns, usage=self.usage)
+
+    @property
+    def agent(self) -> Agent:
+        """The one that has the task now."""
+        return self.successors[-1] if self.successors else self.task.agent
+
+    @property
+    def model(self) -> str | None:
+        """A request's model overrides that of the agent it names, and not a successor's."""
+        asked, own = self.task.request.model, self.agent.model
+        return own or asked if self.successors else asked or own
+
+    @property
+    def bounds(self) -> Bounds:
+        bounds = self.task.inherited.within(self.task.agent)
+        for agent in self.successors:
+            bounds = bounds.within(agent)
+        return bounds
+
+    @property
+    def open_subtasks(self) -> list[str]:
+        """Those whose result has not come back."""
+        return [id for step, id in self.subtasks.items() if step not in self.results]
 
     @property
     def created(self) -> float:

@@ -1,14 +1,19 @@
 """A task: what was asked, of whom, and how it ended."""
 
+import json
+from dataclasses import dataclass
 from enum import StrEnum
+from hashlib import sha256
 from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 from pydantic_core import to_json
 
 from chordal.core.agent import MAX_OFFERED, Agent
+from chordal.core.bounds import UNBOUNDED, Bounds
 from chordal.core.errors import TaskCancelled, TaskFailed
 from chordal.core.limits import DEFAULT_LIMITS, Limits, Usage
+from chordal.core.plan import Plan
 from chordal.core.record import Record
 
 MAX_REQUEST_BYTES = 2_000_000
@@ -42,6 +47,10 @@ class Request(Record):
     require_approval: bool = False
     idempotency_key: Name | None = None
     limits: Limits = Limits()
+    plan: Plan | None = None
+    """In place of a prompt: calls to run with no model."""
+    dry_run: bool = False
+    """The output is the plan's `Radius`, and no call runs."""
 
     @model_validator(mode="before")
     @classmethod
@@ -52,7 +61,11 @@ class Request(Record):
 
     @model_validator(mode="after")
     def _asks_something_storable(self) -> Self:
-        if self.input is None and not (self.prompt or "").strip():
+        if self.plan and (self.prompt or self.input is not None):
+            raise ValueError("give a plan or a prompt, not both")
+        if self.dry_run and not self.plan:
+            raise ValueError("only a plan can have a dry run")
+        if not self.plan and self.input is None and not (self.prompt or "").strip():
             raise ValueError("the prompt is empty; give a prompt, or an agent and its input")
         self.check_size(MAX_REQUEST_BYTES)
         return self
@@ -60,8 +73,33 @@ class Request(Record):
     @property
     def text(self) -> str:
         """The first user message."""
+        if self.plan:
+            return self.plan.text
         given = None if self.input is None else to_json(self.input).decode()
         return "\n\n".join(part for part in (self.prompt, given) if part)
+
+    @property
+    def plan_key(self) -> str | None:
+        return self.plan.key if self.plan and not self.dry_run else None
+
+
+@dataclass(frozen=True)
+class Subtask:
+    """Returned by a capability to have an agent do the work. Its output is the call's result."""
+
+    agent: str
+    prompt: str | None = None
+    input: dict[str, Any] | None = None
+
+
+class Parent(Record):
+    """The call that a subtask serves."""
+
+    id: str
+    step: str
+    hash: str
+    depth: int
+    """1 for a subtask of a submitted task."""
 
 
 class Scope(Record):
@@ -81,6 +119,18 @@ class Task(Record):
     request: Request
     agent: Agent = Agent()
     """The definition that the task started with, and keeps."""
+    team: tuple[Agent, ...] = ()
+    """Likewise the agents that `next` names, and theirs."""
+    parent: Parent | None = None
+    inherited: Bounds = UNBOUNDED
+    """From its parent, or from the schedule that raised it."""
+
+    @property
+    def hash(self) -> str:
+        """SHA-256 over the parent's hash and the request."""
+        fields = self.request.model_dump(mode="json", exclude_defaults=True)
+        text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+        return sha256(f"{self.parent.hash if self.parent else ''}{text}".encode()).hexdigest()
 
     @property
     def limits(self) -> Limits:

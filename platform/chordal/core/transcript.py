@@ -6,13 +6,12 @@ from pydantic_core import to_json
 
 from chordal.core import journal
 from chordal.core.call import Result
+from chordal.core.capability import PAGER
 from chordal.core.model import Message
 from chordal.core.progress import Progress
 
 PAGE_CHARS = 30_000
 """How much of a result the model sees at once."""
-PAGER = "read_result"
-"""The capability that shows it the rest."""
 
 _UNFINISHED = Result("the task ended first, so it is not known whether this call ran", error=True)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from threading import Event as Flag
 
 from chordal.core import compaction, journal, transcript
+from chordal.core.capability import PAGER
 from chordal.core.errors import ContextOverflow, InvalidInput, TaskCancelled, Unavailable
 from chordal.core.hook import Hook, Turn
 from chordal.core.journal import Event
@@ -121,7 +122,7 @@ class Asking:
             self._gate.leave(model, claim, tokens)
 
     def _offer_pager(self, turn: Turn) -> None:
-        progress, pager = turn.progress, transcript.PAGER
+        progress, pager = turn.progress, PAGER
         if pager not in progress.offered and any(
             map(transcript.is_paged, progress.results.values())
         ):

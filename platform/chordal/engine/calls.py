@@ -15,14 +15,17 @@ from chordal import wire
 from chordal.core import journal
 from chordal.core.call import Call, CallSpec, Later, Question, Result
 from chordal.core.capability import Capability
-from chordal.core.errors import CallError, Interrupted
+from chordal.core.errors import CallError, Interrupted, Unavailable
 from chordal.core.journal import Event
-from chordal.core.policy import Ruling
+from chordal.core.plan import Plan
 from chordal.core.record import storable
-from chordal.engine.dispatch import holding
+from chordal.core.task import Subtask
+from chordal.engine import subtasks
+from chordal.engine.dispatch import bounds_of, holding
 from chordal.engine.recovery import Onward, interrupt
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
+from chordal.engine.vetting import Vetting
 from chordal.ledger.transitions import Claim
 from chordal.plugins import Setup
 
@@ -34,6 +37,7 @@ class Calls:
         self._stores = stores
         self._running = running
         self._setup = setup
+        self._vetting = Vetting(setup)
         self._policy = setup.project.config.policy
 
     def take(self, task_id: str, step: str) -> None:
@@ -44,16 +48,17 @@ class Calls:
         claim, spec = claimed
         call = self._call(claim, spec, self._running.add(claim))
         start = time.monotonic()
+        facts: dict[str, Any] = {}  # For the result's event, whatever the hooks make of the result.
         try:
-            ending = self._attempt(claim, spec, call)
+            ending = self._attempt(claim, spec, call, facts)
         finally:
             self._running.remove(claim)
-        if not isinstance(ending, Result):
+        if isinstance(ending, Onward):
             if not ledger.requeue(claim, ending.route, ending.events, ending.seconds):
                 self._cancel_elsewhere(task_id, step, ending.events)
-        elif not (ending.error and call.stopped.is_set()):
+        elif ending and not (ending.error and call.stopped.is_set()):
             # The error of a call that was told to stop says nothing of what the call did.
-            data = ending.data() | {"seconds": round(time.monotonic() - start, 3)}
+            data = ending.data() | facts | {"seconds": round(time.monotonic() - start, 3)}
             ledger.finish_call(task_id, Event(journal.RETURNED, step, data))
 
     def _cancel_elsewhere(self, task_id: str, step: str, unsaved: Sequence[Event] = ()) -> None:
@@ -86,6 +91,7 @@ class Calls:
             stopped=stopped,
             journal=lambda: stores.task(scope.id).events,
             note=partial(self._note, claim),
+            may_call=partial(bounds_of(spec).admits, self._policy),
         )
 
     def _note(self, claim: Claim, type: str, data: dict[str, Any]) -> None:
@@ -94,39 +100,48 @@ class Calls:
         storable(lambda: to_json(data))
         self._stores.ledger.note(claim.scope.id, Event(type, claim.step, data))
 
-    def _attempt(self, claim: Claim, spec: CallSpec, call: Call) -> Result | Onward:
-        """The call's result, or where it goes next and after how many seconds."""
+    def _attempt(
+        self, claim: Claim, spec: CallSpec, call: Call, facts: dict[str, Any]
+    ) -> Result | Onward | None:
+        """The call's result, or where it goes next; None if the ledger has been told already."""
+        ending: Result | Onward | None
         try:
-            ending = self._run(claim, spec, call)
+            if spec.subtask:
+                ending = self._collect(claim, spec, spec.subtask, facts)
+            else:
+                ending = self._run(claim, spec, call)
         except Interrupted as error:
             ending = interrupt(self._stores, self._policy, claim, spec, str(error))
         except BaseException as error:  # Even sys.exit() is only this call's failure.
             ending = _failure(error)
         if isinstance(ending, Result):
+            if spec.planned and ending.is_json:
+                facts["json"] = True
             try:
-                for hook in self._setup.hooks:
+                for hook in self._vetting.hooks(spec):
                     ending = hook.after_call(call, ending)
             except Exception as error:
                 return _failure(error)
         return ending
 
-    def _run(self, claim: Claim, spec: CallSpec, call: Call) -> Result | Onward:
+    def _run(self, claim: Claim, spec: CallSpec, call: Call) -> Result | Onward | None:
         scope, step = claim.scope, claim.step
         capability = self._setup.capabilities.get(spec.capability)
         if not capability or capability.definition.hash != spec.definition:
             return self._redefined(claim, spec, capability)
         definition = capability.definition
         if spec.state is None:
-            arguments = spec.arguments
-            for hook in self._setup.hooks:
-                arguments = hook.before_call(call, arguments)
-            spec = spec if arguments is spec.arguments else spec.replace(arguments=arguments)
+            spec = self._vetting.hooked(capability, spec, call)
+        if spec.review:
+            data = self._vetting.review(capability, spec, call).plain()
+            self._stores.ledger.finish_call(scope.id, Event(journal.REVIEWED, step, data))
+            return None
         # A call that is under way was ruled on already, but its approval was for one definition.
         if spec.state is None or spec.approved not in (None, definition.hash):
-            ruling = self._rule(capability, spec, call)
+            ruling = self._vetting.rule(capability, spec, call)
             if ruling.action == "deny":
                 raise CallError(f"This call is not allowed: {ruling.reason}.")
-            if ruling.action == "ask" and spec.approved != definition.hash:
+            if spec.must_wait(ruling.action, ruling.reason):
                 preview = capability.preview and capability.preview(call, spec.arguments)
                 fields = {"kind": "approval", "reason": ruling.reason, "preview": preview}
                 return Onward(holding(scope, step, spec, definition, self._policy, **fields))
@@ -143,25 +158,22 @@ class Calls:
                 new = capability.cancel and state != spec.state
                 events = [Event(journal.WAITING, step, {"state": state})] if new else []
                 return Onward(route, seconds, events)
+            case Plan() | Subtask():
+                subtasks.spawn(self._stores, claim, spec, definition, value)
+                return None
             case Result(content, error):
                 return Result.of(content, error)
         return Result.of(value)
 
-    def _rule(self, capability: Capability, spec: CallSpec, call: Call) -> Ruling:
-        arguments, covers = spec.arguments, capability.covers
-        if capability.check:
-            capability.check(arguments)
+    def _collect(
+        self, claim: Claim, spec: CallSpec, child: str, facts: dict[str, Any]
+    ) -> Result | Onward:
         try:
-            opinion = capability.ask(call, arguments) if capability.ask else None
-        except CallError:
-            raise
-        except Exception as error:
-            opinion = f"its `ask` raised {type(error).__name__}: {error}"
-        return self._policy.rule(
-            capability.definition,
-            spec.must_ask or opinion,
-            lambda text: bool(covers and covers(text, arguments)),
-        )
+            result, facts["usage"] = subtasks.collect(self._stores, child)
+        except Unavailable:  # The archive has it, and is down.
+            definition = self._stores.catalog.definition(spec.definition)
+            return Onward(wire.call(claim.scope, claim.step, spec, definition), 1)
+        return result
 
     def _redefined(self, claim: Claim, spec: CallSpec, mine: Capability | None) -> Onward:
         """This worker has other code than the call was made for, as in a rolling upgrade."""
@@ -174,7 +186,7 @@ class Calls:
         if problem := mine.definition.problem_with(spec.arguments):
             raise CallError(f"The capability has changed. Invalid arguments: {problem}")
         spec = spec.replace(definition=mine.definition.hash)
-        if spec.approved:
+        if spec.approved or spec.waived:
             spec = spec.replace(must_ask="the capability has changed since the call was approved")
         return Onward(wire.call(scope, step, spec, mine.definition))
 

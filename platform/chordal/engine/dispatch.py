@@ -1,7 +1,10 @@
 """From the calls that a model asks for to the members of a chord."""
 
+from typing import Any
+
 from chordal import wire
 from chordal.core import journal
+from chordal.core.bounds import UNBOUNDED, Bounds
 from chordal.core.call import Arguments, CallSpec, Result
 from chordal.core.capability import Definition
 from chordal.core.errors import TaskFailed, unknown
@@ -17,6 +20,20 @@ from chordal.ledger.transitions import Route
 MAX_CALLS = 2000
 
 
+def spec_of(
+    bounds: Bounds, definition: Definition, arguments: Arguments, **fields: Any
+) -> CallSpec:
+    if bounds is not UNBOUNDED:
+        fields["bounds"] = bounds.model_dump(mode="json", exclude_defaults=True)
+    return CallSpec(
+        capability=definition.name, arguments=arguments, definition=definition.hash, **fields
+    )
+
+
+def bounds_of(spec: CallSpec) -> Bounds:
+    return Bounds.load(spec.bounds) if spec.bounds else UNBOUNDED
+
+
 def holding(
     scope: Scope,
     step: str,
@@ -27,7 +44,8 @@ def holding(
 ) -> Route:
     """The route of a call that must wait for a person."""
     call = {"capability": spec.capability, "arguments": spec.arguments}
-    hold = Hold.open(scope, step, policy.hold_seconds, definition=definition.hash, **call | fields)
+    seconds = bounds_of(spec).hold_seconds(policy)
+    hold = Hold.open(scope, step, seconds, definition=definition.hash, **call | fields)
     return wire.held(scope, wire.call(scope, step, spec, definition), hold)
 
 
@@ -56,7 +74,7 @@ class Dispatch:
             elif call.problem:
                 routed = f"Invalid arguments: {call.problem}"
             else:
-                routed = self.route(turn.scope, step, definition, call.arguments)
+                routed = self.route(turn, step, definition, call.arguments)
             if isinstance(routed, Route):
                 members.append(routed)
             else:
@@ -64,16 +82,19 @@ class Dispatch:
         return Chord(members)
 
     def route(
-        self, scope: Scope, step: str, definition: Definition, arguments: Arguments
+        self, turn: Turn, step: str, definition: Definition, arguments: Arguments, **fields: Any
     ) -> Route | str:
-        """Where a call goes, or why it goes nowhere."""
+        """Where a call goes, or why it goes nowhere. `fields` are for its `CallSpec`."""
+        scope, bounds = turn.scope, turn.progress.bounds
         if problem := definition.problem_with(arguments):
             return f"Invalid arguments: {problem}"
-        ruling = self._policy.rule(definition)
+        ruling = bounds.rule(self._policy, definition)
         if ruling.action == "deny":
             return f"This call is not allowed: {ruling.reason}."
-        spec = CallSpec(capability=definition.name, arguments=arguments, definition=definition.hash)
-        if ruling.action == "ask" and not definition.reviews:
-            fields = {"kind": "approval", "reason": ruling.reason}
-            return holding(scope, step, spec, definition, self._policy, **fields)
+        spec = spec_of(bounds, definition, arguments, **fields)
+        if spec.must_wait(ruling.action, ruling.reason) and not (
+            definition.reviews or bounds.hooks
+        ):
+            why = {"kind": "approval", "reason": ruling.reason}
+            return holding(scope, step, spec, definition, self._policy, **why)
         return wire.call(scope, step, spec, definition)

@@ -1,5 +1,6 @@
 """Listing and deciding holds."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -28,10 +29,17 @@ def open_holds(stores: Stores, filter: HoldFilter) -> list[Hold]:
     """Oldest first."""
     if filter.task_id is None:
         return stores.queries.open_holds(filter.tenant, filter.offset, filter.limit)
-    progress = stores.queries.task(filter.task_id)
-    holds = progress.open_holds if progress else []
+    holds = sorted(_holds_under(stores, filter.task_id), key=lambda hold: hold.created_at)
     holds = [hold for hold in holds if filter.tenant in (None, hold.tenant)]
     return holds[filter.offset : filter.offset + filter.limit]
+
+
+def _holds_under(stores: Stores, task_id: str) -> Iterator[Hold]:
+    """A task waits for its subtasks' holds as for its own."""
+    if progress := stores.queries.task(task_id):
+        yield from progress.open_holds
+        for child in progress.open_subtasks:
+            yield from _holds_under(stores, child)
 
 
 def decide(stores: Stores, verdict: Verdict, fields: dict[str, Any]) -> Decision:
@@ -75,7 +83,7 @@ def _check(hold: Hold, decision: Decision) -> None:
     if decision.verdict == "answered" and hold.kind == "approval":
         raise InvalidInput(f"Hold {hold.id} is an approval. Approve it or deny it.")
     if decision.arguments is not None and not hold.definition:
-        raise InvalidInput(f"Hold {hold.id} is for a whole task, whose request can't be edited.")
+        raise InvalidInput(f"Hold {hold.id} is for a whole task or plan, which can't be edited.")
 
 
 def _consequence(stores: Stores, hold: Hold, decision: Decision) -> Event | Route | None:
@@ -86,7 +94,8 @@ def _consequence(stores: Stores, hold: Hold, decision: Decision) -> Event | Rout
     if not journal.is_call(hold.step):
         return wire.turn(scope, hold.step)
     if decision.verdict != "approved":
-        return Event(journal.RETURNED, hold.step, _result(hold, decision).data())
+        data = _result(hold, decision).data(typed=bool(spec and spec.planned))
+        return Event(journal.RETURNED, hold.step, data)
     if not spec:
         return None
     definition = stores.catalog.definition(spec.definition)

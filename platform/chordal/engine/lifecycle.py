@@ -6,10 +6,13 @@ from chordal import wire
 from chordal.core import journal
 from chordal.core.errors import NotFound
 from chordal.core.journal import Event
+from chordal.core.limits import Usage
 from chordal.core.task import Outcome, Request, Scope, State, Task
 from chordal.engine.stores import Stores
 from chordal.ledger import delivery
 from chordal.ledger.transitions import Claim
+
+ORPHANED = "Cancelled, since its parent task ended."
 
 
 def prepare(stores: Stores, task_id: str, request: Request) -> Task:
@@ -20,6 +23,8 @@ def prepare(stores: Stores, task_id: str, request: Request) -> Task:
     if catalog.published:
         for name in task.named:
             catalog.capability(name)
+        if request.plan:
+            request.plan.check(catalog.capability)
     return task
 
 
@@ -52,7 +57,22 @@ def finish(
 def stop(stores: Stores, task_id: str, state: State, why: str) -> None:
     """End a task from outside its turns, unless it has ended."""
     if progress := stores.queries.task(task_id):
-        finish(stores, task_id, progress.ending(state, error=why))
+        children, events = progress.open_subtasks, []
+        if children:
+            spent = _spent_below(stores, children).model_dump(exclude_defaults=True)
+            progress.extend(events := [Event(journal.SPENT, "", {"usage": spent})])
+        finish(stores, task_id, progress.ending(state, error=why), events)
+        for child in children:  # The ledger sees to it if we die here, only later.
+            stop(stores, child, State.CANCELLED, ORPHANED)
+
+
+def _spent_below(stores: Stores, task_ids: Sequence[str]) -> Usage:
+    usage = Usage()
+    for progress in filter(None, map(stores.queries.task, task_ids)):
+        usage += progress.usage
+        if not progress.outcome:
+            usage += _spent_below(stores, progress.open_subtasks)
+    return usage
 
 
 def revoke(stores: Stores, task_id: str, by: str) -> bool:

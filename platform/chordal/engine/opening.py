@@ -38,9 +38,12 @@ class Opening:
         if move := self._behind_others(turn.progress) or self._approval(turn):
             return move
         catalog = self._stores.catalog.current()
-        if not catalog.published and (task.named or task.search):
+        if not catalog.published and (task.request.plan or task.named or task.search):
             logger.info("Task %s waits for the first capability worker to start.", task.id)
             return patiently(turn.progress)
+        if task.request.plan:
+            turn.record(journal.OFFERED, {"capabilities": {}})
+            return None
         for hook in hooks:
             hook.initialize(turn)
         offered = {name: catalog.capability(name).hash for name in self._choose(task, catalog)}
@@ -62,7 +65,7 @@ class Opening:
 
     def _approval(self, turn: Turn) -> Move | None:
         progress, request = turn.progress, turn.progress.task.request
-        if not request.require_approval:
+        if not request.require_approval or request.plan:  # A plan has its own hold.
             return None
         if decision := next(iter(progress.decisions.values()), None):
             if decision.verdict == "approved":

@@ -45,10 +45,12 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
         definition = stores.catalog.definition(spec.definition)
         if cause == "deadline":
             reason = f"it timed out after {definition.timeout:g} seconds"
-            if definition.effect == "read":
+            if definition.effect == "read" or spec.review:
                 data = Result(f"The call failed: {reason}.", error=True).data()
                 return stores.ledger.finish_call(task_id, Event(journal.RETURNED, step, data))
-        if cause == "deadline" or not (definition.idempotent or spec.state is not None):
+        if cause == "deadline" or not (
+            definition.idempotent or spec.review or spec.state is not None
+        ):
             route = _interrupted(claim, spec, definition, policy, reason)
             stores.ledger.requeue(claim, route, events)
             return None

@@ -18,6 +18,7 @@ from chordal.engine.asking import Asking
 from chordal.engine.dispatch import Dispatch
 from chordal.engine.moves import Chord, Move, Wait
 from chordal.engine.opening import Opening
+from chordal.engine.plans import Plans
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Claim, Revoked
@@ -33,6 +34,7 @@ class Turns:
         opening: Opening,
         asking: Asking,
         dispatch: Dispatch,
+        plans: Plans,
         hooks: Sequence[Hook] = (),
     ) -> None:
         self._stores = stores
@@ -40,6 +42,7 @@ class Turns:
         self._opening = opening
         self._asking = asking
         self._dispatch = dispatch
+        self._plans = plans
         self._hooks = hooks
 
     def start(self, task: Task, scope: Scope, deliver: bytes = b"") -> None:
@@ -73,6 +76,8 @@ class Turns:
     def _move(self, turn: Turn, claim: Claim, stopped: Flag) -> Move:
         if not turn.progress.begun and (move := self._opening.begin(turn, self._hooks)):
             return move
+        if plan := turn.progress.task.request.plan:
+            return self._plans.evaluate(turn, plan)
         for hook in self._hooks:
             hook.before_evaluation(turn)
         move = self._evaluate(turn, claim, stopped)

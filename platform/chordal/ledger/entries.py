@@ -1,11 +1,15 @@
 """How events are written in a journal, and what the keys that Python reads are called."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from pydantic_core import from_json, to_json
 
 from chordal.core.history import Bond
 from chordal.core.journal import Event
+
+LiveBond = Literal[Bond, "plan_key"]
+"""A plan's key ties tasks together only while they are in the ledger."""
 
 
 def encode(events: Iterable[Event]) -> bytes:
@@ -33,5 +37,5 @@ def events_channel(task_id: str) -> str:
     return f"chordal:events:{task_id}"
 
 
-def bond_key(tenant: str | None, bond: Bond, value: str) -> str:
+def bond_key(tenant: str | None, bond: LiveBond, value: str) -> str:
     return f"chordal:bond:{to_json([tenant, bond, value]).decode()}"

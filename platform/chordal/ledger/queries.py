@@ -6,12 +6,11 @@ from contextlib import contextmanager
 import redis
 
 from chordal.core.call import CallSpec
-from chordal.core.history import Bond
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
 from chordal.core.progress import Progress
 from chordal.core.task import Scope
-from chordal.ledger.entries import bond_key, decode, journal_key, task_key
+from chordal.ledger.entries import LiveBond, bond_key, decode, journal_key, task_key
 from chordal.ledger.link import Link
 
 PAGE = 200
@@ -54,7 +53,7 @@ class Queries:
         scope, call = self.link("HMGET", task_key(task_id), "scope", f"call:{step}")
         return (Scope.load(scope), CallSpec.load(call) if call else None) if scope else None
 
-    def bonded(self, tenant: str | None, bond: Bond, value: str) -> list[str]:
+    def bonded(self, tenant: str | None, bond: LiveBond, value: str) -> list[str]:
         """The unarchived tasks that share this value, oldest first."""
         return [id.decode() for id in self.link("LRANGE", bond_key(tenant, bond, value), 0, -1)]
 

@@ -11,12 +11,11 @@ from pydantic_core import to_json
 
 from chordal.core import journal
 from chordal.core.call import CallSpec
-from chordal.core.history import Bond
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
 from chordal.core.secrets import Secrets
 from chordal.core.task import Scope, Task
-from chordal.ledger.entries import bond_key, decode, encode, events_channel
+from chordal.ledger.entries import LiveBond, bond_key, decode, encode, events_channel
 from chordal.ledger.link import Link, Part, script
 from chordal.ledger.screening import screen_events, screen_hold, screen_json
 
@@ -97,12 +96,27 @@ class Ledger:
         return None
 
     def _admission(self, task: Task, scope: Scope, started: Status) -> tuple[Part, ...]:
-        values = {bond: getattr(task.request, bond) for bond in get_args(Bond)}
+        values = {bond: getattr(task.request, bond) for bond in get_args(LiveBond)}
         bonds = [bond_key(scope.tenant, bond, value) for bond, value in values.items() if value]
         data = {"task": task.model_dump(mode="json", exclude_defaults=True)}
         events = encode([Event(journal.SUBMITTED, "", data)])
         head = (task.id, scope.dump(), scope.tenant or "", to_json(bonds))
         return *head, events, task.limits.seconds or 0, started.key, started.value
+
+    def spawn(
+        self,
+        claim: Claim,
+        event: Event,
+        wake: Route,
+        child: Task,
+        scope: Scope,
+        started: Status,
+        message: bytes,
+    ) -> None:
+        """Admit a running call's subtask, and give the call up until the subtask ends."""
+        head = (claim.scope.id, claim.step, claim.token, encode([event]))
+        admission = self._admission(child, scope, started)
+        self.link.run("spawn", *head, *wake.parts(), message, *admission)
 
     def attach(self, task_id: str, deliver: bytes) -> None:
         self.link.run("attach", task_id, deliver)

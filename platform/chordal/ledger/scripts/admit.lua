@@ -6,12 +6,7 @@ if redis.call('EXISTS', 'chordal:done:' .. id) == 1 then return {'stale'} end
 
 local revoker = redis.call('GET', 'chordal:revoked:' .. id)
 if redis.call('EXISTS', task_key(id)) == 0 then
-  redis.call('HSET', task_key(id), 'scope', scope, 'tenant', tenant, 'bonds', bonds)
-  save_step(id, '1', {state = 'queued', queue = TASKS})
-  record(id, events)
-  redis.call('ZADD', 'chordal:live', stamp, id)
-  redis.call('ZADD', DUE, now + seconds * 1000, 'limit|' .. id)
-  for _, bond in ipairs(cjson.decode(bonds)) do redis.call('RPUSH', bond, id) end
+  enrol(id, scope, tenant, bonds, events, seconds)
   if not revoker then
     redis.call('SET', result_key, started)
     redis.call('PUBLISH', result_key, started)

@@ -12,6 +12,10 @@ for _, field in ipairs(redis.call('HKEYS', key)) do
     close_hold(id, open, step, closing)
     drop_step(id, open, step)
   end
+  local child = string.match(field, '^child:(.+)')
+  if child and redis.call('HEXISTS', task_key(child), 'wake') == 1 then
+    redis.call('ZADD', DUE, now, 'orphan|' .. child)
+  end
 end
 record(id, events)
 redis.call('HSET', key, 'finished', 1)
@@ -21,6 +25,10 @@ redis.call('SET', 'chordal:done:' .. id, 1, 'EX', keep)
 redis.call('ZADD', 'chordal:outbox', now, id)
 redis.call('SET', result_key, result, 'EX', keep)
 redis.call('PUBLISH', result_key, result)
-local deliver = redis.call('HGET', key, 'deliver')
+local deliver, wake, wake_queue = unpack(redis.call('HMGET', key, 'deliver', 'wake', 'wake_queue'))
 if deliver then send(TASKS, deliver) end
+if wake then
+  send(wake_queue, wake)
+  redis.call('HDEL', key, 'wake')
+end
 return 1

@@ -4,7 +4,8 @@
 -- chordal:task:ID      hash    scope, tenant, bonds; deliver (a message for the end); finished;
 --                              step:S (state, queue, timeout, deadline, worker, token, hold),
 --                              call:S, hold:S (on its way to be parked), held:HOLD;
---                              the open chord: members (a count), body and body_step
+--                              the open chord: members (a count), body and body_step;
+--                              child:ID for each subtask; of a subtask, wake and wake_queue
 -- chordal:journal:ID   list    [time, event, ...] for each transition
 -- chordal:done:ID      string  a tombstone against redelivery; expires
 -- chordal:revoked:ID   string  who cancelled a task before its admission; expires
@@ -82,6 +83,15 @@ local function claim(id, name, worker, token, timeout)
   end
   local found = redis.call('HMGET', task_key(id), 'scope', 'call:' .. name)
   return {found[1], found[2] or redis.call('LRANGE', 'chordal:journal:' .. id, 0, -1)}
+end
+
+local function enrol(id, scope, tenant, bonds, events, seconds)
+  redis.call('HSET', task_key(id), 'scope', scope, 'tenant', tenant, 'bonds', bonds)
+  save_step(id, '1', {state = 'queued', queue = TASKS})
+  record(id, events)
+  redis.call('ZADD', 'chordal:live', stamp, id)
+  redis.call('ZADD', DUE, now + seconds * 1000, 'limit|' .. id)
+  for _, bond in ipairs(cjson.decode(bonds)) do redis.call('RPUSH', bond, id) end
 end
 
 local function start_turn(id, name, message)

@@ -1,0 +1,140 @@
+"""A plan: a graph of calls with dependencies, run without a model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+from pydantic_core import to_json
+
+from chordal.core.call import Arguments
+from chordal.core.capability import Definition
+from chordal.core.errors import CallError, InvalidInput, unknown
+from chordal.core.record import Record
+from chordal.core.values import pick
+
+MAX_CALLS = 1000
+MAX_LAYERS = 100
+RESULT, JOIN = "$result", "$join"
+"""`{"$result": "id.field"}` stands for an earlier result; `{"$join": [...]}` makes one text."""
+
+
+class PlannedCall(Record):
+    id: str = Field(pattern=r"^[^.\s][^.\n]*$", max_length=200)
+    """By default, its position, counted from 1."""
+    capability: str = Field(min_length=1)
+    arguments: Arguments = {}
+    after: tuple[str, ...] = ()
+    """Calls that must succeed first, besides those whose results it uses."""
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        """The calls whose results it refers to."""
+        return tuple(path.partition(".")[0] for path in _references([*self.arguments.values()]))
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.after, *self.uses)))
+
+
+class Plan(Record):
+    calls: tuple[PlannedCall, ...] = Field(min_length=1, max_length=MAX_CALLS)
+    title: str = Field("", max_length=500)
+    require_approval: bool = False
+    """Ask even if the policy would let every call run."""
+    hold_seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
+    """How long its hold waits, if that is less than the policy says."""
+    key: str | None = Field(None, min_length=1, max_length=255)
+    """While a tenant's plan with this key is unfinished, no other with it is raised."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out(cls, data: Any) -> Any:
+        """A list of calls is a plan, and so is one call."""
+        if isinstance(data, list | tuple):
+            data = {"calls": data}
+        elif isinstance(data, dict) and "capability" in data:
+            data = {"calls": [data]}
+        if isinstance(data, dict) and isinstance(calls := data.get("calls"), list | tuple):
+            numbered = [
+                {"id": str(number)} | call if isinstance(call, dict) else call
+                for number, call in enumerate(calls, 1)
+            ]
+            return data | {"calls": numbered}
+        return data
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        ids: set[str] = set()
+        for call in self.calls:
+            if call.id in ids:
+                raise ValueError(f"two calls have the id {call.id!r}")
+            ids.add(call.id)
+        for call in self.calls:
+            for needed in call.needs:
+                if needed not in ids:
+                    raise ValueError(f"call {call.id!r}: {unknown('call', needed, ids)}")
+        if (depth := len(self.layers)) > MAX_LAYERS:
+            raise ValueError(f"it has {depth} layers and the limit is {MAX_LAYERS}")
+        return self
+
+    @property
+    def layers(self) -> list[list[PlannedCall]]:
+        """Each needs only calls of the layers before it."""
+        graph = TopologicalSorter({call.id: call.needs for call in self.calls})
+        try:
+            graph.prepare()
+        except CycleError as error:
+            raise ValueError(f"the calls form a cycle: {' -> '.join(error.args[1])}") from None
+        positions = {call.id: position for position, call in enumerate(self.calls)}
+        layers = []
+        while ready := graph.get_ready():
+            layers.append([self.calls[at] for at in sorted(positions[id] for id in ready)])
+            graph.done(*ready)
+        return layers
+
+    def check(self, find: Callable[[str], Definition]) -> None:
+        """Raises `InvalidInput` for what can be seen to be wrong before anything runs."""
+        for call in self.calls:
+            definition = find(call.capability)
+            if not call.uses and (problem := definition.problem_with(resolve(call.arguments, str))):
+                raise InvalidInput(f"Call {call.id!r} of {call.capability}: {problem}")
+
+    @property
+    def text(self) -> str:
+        names = dict.fromkeys(call.capability for call in self.calls)
+        return self.title or f"Plan: {', '.join(names)}"
+
+
+def _references(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and (RESULT in value or JOIN in value):
+        if len(value) > 1 or not (
+            isinstance(value.get(RESULT), str) or isinstance(value.get(JOIN), list)
+        ):
+            raise ValueError(f'write {{"{RESULT}": "id.field"}} or {{"{JOIN}": [...]}}, alone')
+        yield from [value[RESULT]] if RESULT in value else _references(value[JOIN])
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _references(item)
+
+
+def resolve(arguments: Arguments, result: Callable[[str], Any]) -> Arguments:
+    """With each reference replaced. A result is never searched for further references."""
+
+    def fill(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(fill, value)]
+        if not isinstance(value, Mapping):
+            return value
+        if RESULT in value:
+            id, _, path = value[RESULT].partition(".")
+            try:
+                return pick(result(id), path)
+            except LookupError:
+                raise CallError(f"The result of {id!r} has no {path!r}.") from None
+        if JOIN in value:
+            parts = fill(value[JOIN])
+            return "".join(p if isinstance(p, str) else to_json(p).decode() for p in parts)
+        return {name: fill(item) for name, item in value.items()}
+
+    return {name: fill(value) for name, value in arguments.items()}

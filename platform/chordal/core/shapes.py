@@ -1,0 +1,87 @@
+"""The type of an agent's input or output: a signature, a JSON Schema or a Pydantic model."""
+
+import json
+from functools import lru_cache
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator
+from pydantic_core import from_json
+
+from chordal.core.capability import Definition
+from chordal.core.signature import Schema, schema_of, with_defaults
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        value = value.model_json_schema()
+    if not isinstance(value, str | dict):
+        raise ValueError('expected a signature such as "name: str", or a JSON Schema')
+    try:
+        schema = schema_for(value)
+    except TypeError as error:
+        raise ValueError(f"a JSON Schema holds only JSON ({error})") from None
+    if schema.get("type") != "object" and "$ref" not in schema:
+        raise ValueError(
+            'a JSON Schema here needs `type: object`. A signature goes in quotes: "name: str"'
+        )
+    return value
+
+
+Shape = Annotated[str | dict[str, Any], BeforeValidator(_as_data)]
+
+
+def _checker(shape: Shape) -> Definition:
+    return _compiled(json.dumps(shape))
+
+
+@lru_cache(maxsize=1024)
+def _compiled(text: str) -> Definition:
+    shape = json.loads(text)
+    checker = Definition(
+        name="shape", parameters=schema_of(shape) if isinstance(shape, str) else shape
+    )
+    try:
+        checker.problem_with({})
+    except ValueError as error:
+        raise ValueError(f"not a JSON Schema: {str(error).splitlines()[0]}") from None
+    return checker
+
+
+def schema_for(shape: Shape) -> Schema:
+    return _checker(shape).parameters
+
+
+def fields_of(shape: Shape) -> list[str]:
+    return [*schema_for(shape).get("properties", ())]
+
+
+def conform(shape: Shape, value: Any) -> dict[str, Any]:
+    """The value with its defaults filled in, or `ValueError` saying why it doesn't fit."""
+    if not isinstance(value, dict):
+        raise ValueError("it must be a JSON object")
+    if problem := _checker(shape).problem_with(value):
+        raise ValueError(problem)
+    return with_defaults(schema_for(shape), value)
+
+
+def read(shape: Shape, text: str) -> dict[str, Any]:
+    """`conform` for a model's reply, which may be wrapped in a code fence."""
+    text = text.strip()
+    if text.startswith("```"):
+        text = text.removeprefix("```").removeprefix("json").removesuffix("```")
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+    return conform(shape, value)
+
+
+def instruction(shape: Shape) -> str:
+    schema = json.dumps(schema_for(shape))
+    return f"one JSON object, and nothing else, that fits this schema:\n{schema}"
+
+
+def response_format(shape: Shape) -> dict[str, Any]:
+    """For a request's options."""
+    format = {"name": "output", "schema": schema_for(shape)}
+    return {"response_format": {"type": "json_schema", "json_schema": format}}

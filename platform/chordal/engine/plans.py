@@ -1,0 +1,185 @@
+"""Running a plan: review it, hold it once if it must be, then run each layer as a chord."""
+
+from typing import Any
+
+from chordal import wire
+from chordal.core import journal
+from chordal.core.call import Arguments, Result
+from chordal.core.errors import CallError, TaskFailed
+from chordal.core.hold import Hold
+from chordal.core.hook import Turn
+from chordal.core.plan import Plan, resolve
+from chordal.core.policy import Policy
+from chordal.core.progress import Progress
+from chordal.core.radius import CallRadius, Radius, Review, assess
+from chordal.core.task import Request, State
+from chordal.engine.dispatch import Dispatch, spec_of
+from chordal.engine.moves import Chord, Move
+from chordal.engine.stores import Stores
+from chordal.ledger.transitions import Route
+
+Results = dict[str, Result | None]
+"""By call id. None: it did not run, because a call that it needs did not succeed."""
+
+
+def open_twin(stores: Stores, request: Request, task_id: str | None = None) -> str | None:
+    """An unfinished task, ahead of this one, whose plan has the same key."""
+    key = request.plan_key
+    for other in stores.queries.bonded(request.tenant, "plan_key", key) if key else ():
+        if other == task_id:
+            break
+        if (progress := stores.queries.task(other)) and not progress.outcome:
+            return other
+    return None
+
+
+def output_of(results: Results) -> dict[str, Any]:
+    """Raises `TaskFailed` unless every call succeeded."""
+    failed = [f"{id}: {r.content[:500]}" for id, r in results.items() if r and r.error]
+    if failed:
+        skipped = ", ".join(id for id, result in results.items() if not result)
+        done = ", ".join(id for id, result in results.items() if result and not result.error)
+        notes = [f"Not run: {skipped}."] * bool(skipped) + [f"Succeeded: {done}."] * bool(done)
+        raise TaskFailed("\n".join(["The plan failed.", *failed[:20], *notes]))
+    return {id: result.value for id, result in results.items() if result}
+
+
+class Plans:
+    def __init__(self, stores: Stores, policy: Policy, dispatch: Dispatch) -> None:
+        self._stores = stores
+        self._policy = policy
+        self._dispatch = dispatch
+
+    def evaluate(self, turn: Turn, plan: Plan) -> Move:
+        """A turn of a task that is nothing but a plan."""
+        progress, request = turn.progress, turn.progress.task.request
+        if request.require_approval:
+            plan = plan.replace(require_approval=True)
+        if request.dry_run:
+            radius = self._radius(turn, plan)
+            if isinstance(radius, Chord):
+                return radius
+            return progress.ending(State.SUCCEEDED, output=radius.plain())
+        if turn.number == 1 and (twin := open_twin(self._stores, request, progress.task.id)):
+            raise TaskFailed(f"A plan with the key {plan.key!r} is already open: task {twin}.")
+        results = self.advance(turn, plan)
+        if not isinstance(results, dict):
+            return results
+        return progress.ending(State.SUCCEEDED, output=output_of(results))
+
+    def advance(self, turn: Turn, plan: Plan) -> Chord | Hold | Results:
+        """The plan's next move, or its results once nothing more can run."""
+        progress = turn.progress
+        if not progress.since(journal.PROPOSED, journal.CLEARED) and (
+            move := self._clear(turn, plan)
+        ):
+            return move
+        cleared = progress.since(journal.PROPOSED, journal.CLEARED)[0].data
+        radii = {call.id: call for call in Radius.load(cleared["radius"]).calls}
+        results: Results = dict.fromkeys(radii)
+        for event in progress.since(journal.PROPOSED, journal.CALLED):
+            results[event.data["id"]] = progress.results[event.step]
+        values = {id: result for id, result in results.items() if result and not result.error}
+        ready = [
+            radii[call.id]
+            for call in plan.calls
+            if not results[call.id] and all(needed in values for needed in call.needs)
+        ]
+        if not ready:
+            return results
+        members = []
+        for position, call in enumerate(ready):
+            step = journal.call_step(turn.number, position)
+            arguments = call.arguments
+            try:
+                if not call.reviewed:
+                    arguments = resolve(arguments, lambda id: values[id].value)
+                routed = self._route(turn, step, call, arguments, cleared["by"])
+            except CallError as error:
+                routed = str(error)
+            data = {"capability": call.capability, "arguments": arguments, "id": call.id}
+            turn.record(journal.CALLED, data, step)
+            if isinstance(routed, Route):
+                members.append(routed)
+            else:
+                turn.record(journal.RETURNED, Result.of(routed, error=True).data(), step)
+        return Chord(members)
+
+    def _route(
+        self, turn: Turn, step: str, call: CallRadius, arguments: Arguments, by: str | None
+    ) -> Route | str:
+        definition = self._stores.catalog.definition(call.definition)
+        fields: dict[str, Any] = {"planned": True, "hooked": call.reviewed, "approved_by": by}
+        if by and call.reviewed:
+            fields["approved"] = call.definition
+        elif by:
+            # The capability's own code has yet to see the arguments. If it finds a reason to ask
+            # that the approver was not shown, the call is held again.
+            fields["waived"] = call.reason
+        return self._dispatch.route(turn, step, definition, arguments, **fields)
+
+    def _clear(self, turn: Turn, plan: Plan) -> Chord | Hold | None:
+        """Records that the plan may run, or returns what has to happen first."""
+        progress = turn.progress
+        held = [
+            hold
+            for event in progress.since(journal.PROPOSED, journal.HELD)
+            if (hold := progress.holds[event.data["hold"]["id"]]).radius
+        ]
+        decision = progress.decisions[held[-1].id] if held else None
+        if decision and decision.verdict != "approved":
+            raise TaskFailed(f"The plan was {decision}.")
+        radius = self._radius(turn, plan)
+        if isinstance(radius, Chord):
+            return radius
+        if radius.action == "deny":
+            raise TaskFailed(f"The plan is not allowed. {radius.reason}.")
+        if held[-1].radius == radius if held else radius.unasked:
+            turn.record(journal.CLEARED, {"radius": radius.plain(), "by": decision and decision.by})
+            return None
+        seconds = progress.bounds.hold_seconds(self._policy)
+        return Hold.open(
+            turn.scope,
+            str(turn.number),
+            min(seconds, plan.hold_seconds or seconds),
+            kind="approval",
+            arguments={"plan": radius.title},
+            reason="things have moved since it was approved" if held else radius.reason,
+            preview=str(radius),
+            radius=radius,
+        )
+
+    def _radius(self, turn: Turn, plan: Plan) -> Radius | Chord:
+        """Capabilities that have a say are asked first, and again after each approval."""
+        progress, catalog = turn.progress, self._stores.catalog.current()
+        plan.check(catalog.capability)
+        bounds = progress.bounds
+        if (reviews := _reviews(progress)) is not None:
+            return assess(plan, catalog.capabilities, reviews, self._policy, bounds)
+        members, ids = [], {}
+        for position, call in enumerate(plan.calls):
+            definition = catalog.capabilities[call.capability]
+            barred = not bounds.admits(self._policy, call.capability)
+            if (definition.reviews or bounds.hooks) and not (call.uses or barred):
+                step = journal.call_step(turn.number, position)
+                spec = spec_of(bounds, definition, resolve(call.arguments, str))
+                members.append(wire.call(turn.scope, step, spec.replace(review=True), definition))
+                ids[step] = call.id
+        if not members:
+            return assess(plan, catalog.capabilities, {}, self._policy, bounds)
+        turn.record(journal.REVIEWING, {"calls": ids})
+        return Chord(members)
+
+
+def _reviews(progress: Progress) -> dict[str, Review] | None:
+    """None unless they were asked for since the last decision. A call whose review failed, as one
+    that needs an earlier call's work may, has none."""
+    found = {}
+    for event in reversed(progress.events):
+        if event.type == journal.REVIEWED:
+            found[event.step] = Review.load(event.data)
+        elif event.type == journal.REVIEWING:
+            return {event.data["calls"][step]: review for step, review in found.items()}
+        elif event.type in (journal.DECIDED, journal.PROPOSED):
+            break
+    return None

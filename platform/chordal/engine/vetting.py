@@ -1,0 +1,80 @@
+"""What the hooks, the policy and a capability's own code say of a call before it runs."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+
+from chordal.core import hook_options
+from chordal.core.call import Call, CallSpec
+from chordal.core.capability import Capability, Footprint
+from chordal.core.errors import CallError
+from chordal.core.hook import Hook
+from chordal.core.policy import Ruling
+from chordal.core.radius import Review
+from chordal.engine.dispatch import bounds_of
+from chordal.engine.usercode import UserCode
+from chordal.plugins import Setup
+
+
+class Vetting:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._policy = setup.project.config.policy
+        self._code = UserCode(setup.project)
+
+    def hooks(self, spec: CallSpec) -> Sequence[Hook]:
+        """The agent's come first, so that the project's see what they did."""
+        if not spec.bounds:
+            return self._setup.hooks
+        own = [
+            self._code.hook(each)
+            for each in bounds_of(spec).hooks
+            if hook_options.parts(each)[0] not in hook_options.SHIPPED  # Those only see turns.
+        ]
+        return [*own, *self._setup.hooks]
+
+    def hooked(self, capability: Capability, spec: CallSpec, call: Call) -> CallSpec:
+        """Hooks may always stop a call, but change it only before anyone has been shown it."""
+        if not (hooks := self.hooks(spec)):
+            return spec
+        arguments = deepcopy(spec.arguments)  # A hook may change them in place.
+        for hook in hooks:
+            arguments = hook.before_call(call, arguments)
+        if spec.hooked or arguments == spec.arguments:
+            return spec.replace(hooked=True)
+        if problem := capability.definition.problem_with(arguments):
+            raise CallError(f"A hook made the arguments invalid: {problem}")
+        again = (
+            "a hook has changed the approved arguments" if spec.approved or spec.waived else None
+        )
+        unapproved = dict.fromkeys(("approved", "waived"))
+        return spec.replace(arguments=arguments, hooked=True, must_ask=again, **unapproved)
+
+    def rule(self, capability: Capability, spec: CallSpec, call: Call) -> Ruling:
+        arguments, covers = spec.arguments, capability.covers
+        if capability.check:
+            capability.check(arguments)
+        try:
+            opinion = capability.ask(call, arguments) if capability.ask else None
+        except CallError:
+            raise
+        except Exception as error:
+            opinion = f"its `ask` raised {type(error).__name__}: {error}"
+        return bounds_of(spec).rule(
+            self._policy,
+            capability.definition,
+            spec.must_ask or opinion,
+            lambda text: bool(covers and covers(text, arguments)),
+        )
+
+    def review(self, capability: Capability, spec: CallSpec, call: Call) -> Review:
+        ruling, arguments = self.rule(capability, spec, call), spec.arguments
+        touched = capability.touches(call, arguments) if capability.touches else ()
+        if not isinstance(touched, Footprint):
+            touched = Footprint(touches=(touched,) if isinstance(touched, str) else (*touched,))
+        return Review(
+            action=ruling.action,
+            reason=ruling.reason,
+            arguments=arguments,
+            footprint=touched,
+            preview=capability.preview(call, arguments) if capability.preview else None,
+        )

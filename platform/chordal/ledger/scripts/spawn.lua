@@ -1,0 +1,23 @@
+-- Admits a running call's subtask. The call stays queued, and the child's ending sends its message.
+local parent, name, token, events, step, call, _, queue, wake = unpack(ARGV, 1, 9)
+local message, id = ARGV[10], ARGV[11]
+local running = owned_step(parent, name, token)
+if not running then return 0 end
+
+end_lease(parent, name, running)
+step = cjson.decode(step)
+step.token = token
+save_step(parent, name, step)
+redis.call('HSET', task_key(parent), 'call:' .. name, call, 'child:' .. id, '')
+record(parent, events)
+if redis.call('EXISTS', 'chordal:done:' .. id) == 1 then
+  send(queue, wake)
+  return 1
+end
+if redis.call('EXISTS', task_key(id)) == 0 then
+  enrol(unpack(ARGV, 11, 16))
+  redis.call('SET', ARGV[17], ARGV[18])
+  send(TASKS, message)
+end
+redis.call('HSET', task_key(id), 'wake_queue', queue, 'wake', wake)
+return 1

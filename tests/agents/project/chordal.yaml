@@ -1,0 +1,5 @@
+capabilities: [office_tools]
+policy:
+  deny: [shred]
+agents:
+  reader: {only: [add, release]}
