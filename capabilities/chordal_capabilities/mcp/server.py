@@ -50,6 +50,7 @@ class Server:
                 pause = 1 if lasted else min(2 * pause, MAX_PAUSE_SECONDS)
                 with anyio.move_on_after(pause):
                     await self._wanted.wait()
+                self._wanted = anyio.Event()
 
     async def _serve(self, session: Session) -> None:
         connected = False
@@ -74,7 +75,7 @@ class Server:
 
     def _end_attempt(self) -> None:
         self._attempted.set()
-        self._wanted, self._attempted = anyio.Event(), anyio.Event()
+        self._attempted = anyio.Event()
         if not self.tried.done():
             self.tried.set_result(None)
 
