@@ -40,7 +40,8 @@ def send():
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    files = {"chordal.yaml": "capabilities: [shop]\nsecrets: [SHOP_KEY]", "shop.py": TOOLS}
+    project = "capabilities: [shop]\nsecrets: [SHOP_KEY]\npolicy: {autonomy: proactive}"
+    files = {"chordal.yaml": project, "shop.py": TOOLS}
     with Cluster(tmp_path_factory.mktemp("secrets"), files, SHOP_KEY=KEY) as cluster:
         yield cluster.start_as_one()
 
@@ -62,6 +63,12 @@ def test_previews_and_questions_are_redacted(cluster, unique):
     approval, question = cluster.holds(task_id, 2)
     assert (approval.preview, question.reason) == (f"Will send {MARK}", MARK)
     assert len(cluster.client.task(task_id).find("redacted")) == 2
+
+
+def test_a_mark_is_not_written_over_the_real_value_unasked(cluster, unique):
+    write = call("write_file", path="settings.ini", content=f"key = {MARK}")
+    [hold] = cluster.holds(cluster.submit(unique, write, capabilities=["write_file"]))
+    assert "redacted secret" in hold.reason
 
 
 def test_an_answer_is_redacted_as_it_streams_and_as_it_is_stored(cluster, unique):

@@ -1,7 +1,7 @@
 """From a schema as a server sends it to one that the validator and the providers accept."""
 
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 import jsonschema_rs
 
@@ -49,6 +49,7 @@ def _as_root(schema: Schema) -> Schema:
             for name, each in _as_root(shared | option)["properties"].items():
                 if properties.setdefault(name, each) != each:
                     properties[name] = {"anyOf": [properties[name], each]}
+    properties |= {name: {} for name in schema.get("required", ()) if name not in properties}
     kept = {key: value for key, value in schema.items() if key not in ("enum", "not")}
     return kept | {"type": "object", "properties": properties}
 
@@ -112,7 +113,7 @@ def _mend_type(schema: Schema) -> None:
         schema.update(typed)
 
 
-def _are_plain(choices: Any) -> bool:
+def _are_plain(choices: Any) -> TypeGuard[list[Any]]:
     return isinstance(choices, list) and not any(isinstance(each, list) for each in choices)
 
 
