@@ -31,6 +31,7 @@ FINISHED = "finished"  # outcome: an Outcome. Always last.
 TEXT = "text"  # text: a streamed piece of a reply. Sent to listeners, never stored.
 RESERVED = (
     *(SUBMITTED, REPLIED, CALLED, RETURNED, HELD, DECIDED, RETRIED, FINISHED, TEXT),
+    *(WAITING, REDACTED),
     *(SPENT, ANSWERED, HANDED, SPAWNED, PROPOSED, REVIEWING, REVIEWED, CLEARED),
 )
 """Written only together with the transition that they record, never by a capability."""

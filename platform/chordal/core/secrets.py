@@ -74,5 +74,10 @@ class Stream:
         return str(self._secrets.redact(self._waiting))
 
 
+def has_mark(arguments: dict[str, Any]) -> bool:
+    """Written back to where it was read, a mark would destroy the secret that it stands for."""
+    return b"[redacted " in to_json(arguments)
+
+
 def _escaped(text: str) -> str:
     return to_json(text).decode()[1:-1]

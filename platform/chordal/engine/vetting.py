@@ -10,6 +10,7 @@ from chordal.core.errors import CallError
 from chordal.core.hook import Hook
 from chordal.core.policy import Ruling
 from chordal.core.radius import Review
+from chordal.core.secrets import has_mark
 from chordal.engine.dispatch import bounds_of
 from chordal.engine.usercode import UserCode
 from chordal.plugins import Setup
@@ -59,6 +60,8 @@ class Vetting:
             raise
         except Exception as error:
             opinion = f"its `ask` raised {type(error).__name__}: {error}"
+        if not opinion and capability.definition.effect != "read" and has_mark(arguments):
+            opinion = "its arguments hold the mark of a redacted secret, not the real value"
         return bounds_of(spec).rule(
             self._policy,
             capability.definition,
