@@ -37,6 +37,9 @@ class Call:
     """Appends an event of the given type to the task's journal."""
     may_call: Callable[[str], bool] = lambda _name: True
     """Whether the task's `only` and policies could ever let a capability of this name run."""
+    used: tuple[str, ...] = ()
+    """The capabilities that the task's model has called, in this turn too. Unlike the journal,
+    it takes no round trip, so a hook can look here to see whether it has anything to do."""
 
     def keep(self, key: str, value: Any) -> None:
         """Keep a JSON value with the task, for its later calls and turns on any worker."""
@@ -103,6 +106,7 @@ class CallSpec(Record):
     state: Any = None
     bounds: dict[str, Any] | None = None
     """The task's `Bounds`, if it has any."""
+    used: tuple[str, ...] = ()
     hooked: bool = False
     """The hooks have had their say and a person may have seen the outcome, so it stands."""
     planned: bool = False

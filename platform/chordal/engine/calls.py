@@ -88,6 +88,7 @@ class Calls:
             context=scope.context,
             approved_by=spec.approved_by,
             state=spec.state,
+            used=spec.used,
             stopped=stopped,
             journal=lambda: stores.task(scope.id).events,
             note=partial(self._note, claim),

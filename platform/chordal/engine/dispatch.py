@@ -60,6 +60,9 @@ class Dispatch:
             raise TaskFailed(f"The model made {len(reply.calls)} calls; the limit is {MAX_CALLS}.")
         definitions = self._stores.catalog.definitions([*turn.progress.offered.values()])
         offered = {definition.wire_name: definition for definition in definitions}
+        names = {event.data["capability"] for event in turn.progress.find(journal.CALLED)}
+        names.update(offered[call.name].name for call in reply.calls if call.name in offered)
+        used = tuple(name for name in turn.progress.offered if name in names)
         members = []
         for position, call in enumerate(reply.calls):
             step = journal.call_step(turn.number, position)
@@ -74,7 +77,7 @@ class Dispatch:
             elif call.problem:
                 routed = f"Invalid arguments: {call.problem}"
             else:
-                routed = self.route(turn, step, definition, call.arguments)
+                routed = self.route(turn, step, definition, call.arguments, used=used)
             if isinstance(routed, Route):
                 members.append(routed)
             else:
