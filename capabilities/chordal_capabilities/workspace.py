@@ -4,14 +4,16 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 from typing import BinaryIO
 
 from chordal import Call, CallError, Setup
+from chordal_capabilities.checkpoints import Changed, Checkpoints
 from chordal_capabilities.imports import could_be_imported
+from chordal_capabilities.versions import Version, digest_of, look, same
 
 _MAX_PATH = 4096
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
@@ -38,6 +40,7 @@ class Workspace:
 
     def __init__(self, setup: Setup) -> None:
         self.root = setup.settings.workspace
+        self.checkpoints = Checkpoints(setup)
         self._setup = setup
 
     def name(self, path: Path) -> str:
@@ -122,20 +125,37 @@ class Workspace:
         target = self.resolve(path)
         with explained(path):
             _require_file(path, target.stat().st_mode)
-            with self._folder(target.parent) as folder:
+            with self.folder(target.parent) as folder:
                 return os.fdopen(os.open(target.name, _READ, dir_fd=folder), "rb")
 
-    def write(self, call: Call, path: str, content: bytes) -> None:
-        """Replace a file whole or not at all, making its folders as needed."""
+    def write(self, call: Call, path: str, content: bytes | Callable[[], bytes]) -> None:
+        """Replace a file whole or not at all, after a checkpoint, making its folders as needed.
+        A function that gives the content may read the file: no other write comes in between."""
         target = self.writable(path)
         # Asked again, since a link may have changed since the call was let through.
         if not call.approved_by and (reason := self._protection(path, target)):
             raise CallError(f"Nothing was written: {reason}, and nobody approved this call.")
-        with explained(path), self._folder(target.parent, make=True) as folder:
-            _replace(folder, target.name, content)
+        with self.checkpoints.alone(call), explained(path):
+            data = content() if callable(content) else content
+            if self.checkpoints.cover(call):
+                self._checkpoint(call, target, data)
+            with self.folder(target.parent, make=True) as folder:
+                replace(folder, target.name, data)
+
+    def _checkpoint(self, call: Call, target: Path, content: bytes) -> None:
+        before, old = None, None
+        with suppress(FileNotFoundError), self.folder(target.parent) as folder:
+            before, old = look(folder, target.name)
+        if same(before, after := Version("file", digest=digest_of(content))):
+            return
+        made = [folder for folder in target.parents if not folder.exists()]
+        files = [Changed(self.name(folder), None, Version("folder")) for folder in made]
+        files.append(Changed(self.name(target), before, after))
+        copies = {before.digest: old} if before and old is not None else {}
+        self.checkpoints.save_write(self.checkpoints.new(call, files=files), copies)
 
     @contextmanager
-    def _folder(self, path: Path, make: bool = False) -> Iterator[int]:
+    def folder(self, path: Path, make: bool = False) -> Iterator[int]:
         """Opens a resolved folder by no link, so that one put there since can't lead out."""
         folder = os.open(self.root, os.O_DIRECTORY)
         try:
@@ -204,7 +224,8 @@ def _require_file(path: str, mode: int) -> None:
         raise CallError(f"{path} is a pipe, socket or device, not a file.")
 
 
-def _replace(folder: int, name: str, content: bytes) -> None:
+def replace(folder: int, name: str, content: bytes, mode: int | None = None) -> None:
+    """Atomically, and by no rule. The file keeps its owner, and its mode unless one is given."""
     draft = f".chordal-{token_hex(8)}.tmp"
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
     try:
@@ -214,6 +235,8 @@ def _replace(folder: int, name: str, content: bytes) -> None:
                 with suppress(OSError):  # Only root can give a file away.
                     os.fchown(descriptor, old.st_uid, old.st_gid)
                 os.fchmod(descriptor, old.st_mode & 0o777)
+            if mode is not None:
+                os.fchmod(descriptor, mode)
             file.write(content)
             file.flush()
             os.fsync(descriptor)
