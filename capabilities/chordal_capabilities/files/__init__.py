@@ -1,20 +1,34 @@
-"""The built-ins that read, write and list the workspace's files."""
+"""The built-ins that read, write, find and pin the workspace's files."""
 
+from itertools import chain
 from typing import Annotated
 
 from pydantic import Field
 
 from chordal import Call, Setup, capability
 from chordal_capabilities.files.diff import diff
+from chordal_capabilities.files.editing import edited
+from chordal_capabilities.files.pins import Pins
 from chordal_capabilities.files.reading import listing, read_lines
+from chordal_capabilities.files.ripgrep import Ripgrep
+from chordal_capabilities.files.searching import Search, page, shown
+from chordal_capabilities.versions import MAX_KEPT_BYTES
 from chordal_capabilities.workspace import Workspace
 
 Line = Annotated[int, Field(ge=1)]
+Offset = Annotated[int, Field(ge=0, le=1_000_000)]
+Limit = Annotated[int, Field(ge=1, le=500)]
 
 
 def load(setup: Setup) -> None:
     workspace = Workspace(setup)
+    pins = Pins(workspace)
+    setup.hooks.append(pins)
+    groups = (_reading(workspace), _writing(workspace), _finding(workspace), _pinning(pins))
+    setup.provide("the built-in file capabilities", chain(*groups))
 
+
+def _reading(workspace: Workspace) -> list[object]:
     @capability(effect="read")
     def read_file(path: str, start_line: Line = 1, end_line: Line | None = None) -> str:
         """Read a text file and return its contents.
@@ -26,8 +40,23 @@ def load(setup: Setup) -> None:
         """
         return read_lines(workspace, path, start_line, end_line)
 
+    @capability(effect="read")
+    def list_directory(path: str = ".") -> str:
+        """List the names of the files and folders in a directory.
+
+        Args:
+            path: The directory's path in the workspace.
+        """
+        return listing(workspace, path)
+
+    return [read_file, list_directory]
+
+
+def _writing(workspace: Workspace) -> list[object]:
     def ask(call: Call, path: str, content: str) -> str | None:
-        workspace.writable(path)
+        target = workspace.writable(path)
+        if target.exists() and target.stat().st_size > MAX_KEPT_BYTES:
+            return f"{path} is too large for a checkpoint, so this could not be undone"
         return workspace.protection(path)
 
     def preview(call: Call, path: str, content: str) -> str:
@@ -45,13 +74,99 @@ def load(setup: Setup) -> None:
         workspace.write(call, path, data)
         return f"Wrote {len(data):,} bytes to {path}."
 
-    @capability(effect="read")
-    def list_directory(path: str = ".") -> str:
-        """List the names of the files and folders in a directory.
+    def after(path: str, old_text: str, new_text: str, replace_all: bool) -> str:
+        return edited(workspace, path, old_text, new_text, replace_all)
+
+    @capability(
+        effect="write",
+        ask=lambda call, path, **edit: ask(call, path, after(path, **edit)),
+        preview=lambda call, path, **edit: preview(call, path, after(path, **edit)),
+    )
+    def edit_file(
+        path: str, old_text: str, new_text: str, call: Call, replace_all: bool = False
+    ) -> str:
+        """Edit an existing file: replace one exact passage of its text, and keep the rest.
 
         Args:
-            path: The directory's path in the workspace.
+            path: The file's path in the workspace.
+            old_text: The text to replace, exactly as it is in the file, where it must occur once.
+            new_text: The text to put in its place.
+            replace_all: Replace every occurrence.
         """
-        return listing(workspace, path)
+        workspace.write(call, path, lambda: after(path, old_text, new_text, replace_all).encode())
+        return f"Edited {path}."
 
-    setup.provide("the built-in file capabilities", [read_file, write_file, list_directory])
+    return [write_file, edit_file]
+
+
+def _finding(workspace: Workspace) -> list[object]:
+    @capability(effect="read")
+    def glob_files(
+        pattern: str, call: Call, path: str = ".", offset: Offset = 0, limit: Limit = 200
+    ) -> str:
+        """Find files by name or extension, with a glob pattern, in a folder and all below it.
+
+        Args:
+            pattern: Such as `*.py` (at any depth) or `src/**/*.{ts,tsx}`.
+            path: The folder to look in.
+            offset: How many files to skip.
+            limit: How many files to return.
+        """
+        files = Ripgrep(workspace, call, path).files("--files", glob=pattern)
+        names = (shown(workspace, file) for file in files)
+        return page(names, offset, limit, "[No file matches. Ignored folders are left out.]")
+
+    @capability(effect="read")
+    def search_files(
+        pattern: str,
+        call: Call,
+        path: str = ".",
+        glob: str | None = None,
+        literal: bool = False,
+        ignore_case: bool = False,
+        context: Annotated[int, Field(ge=0, le=20)] = 0,
+        count: bool = False,
+        offset: Offset = 0,
+        limit: Limit = 100,
+    ) -> str:
+        """Search the contents of files for text or a regular expression, like grep, and return
+        the matching lines as `path:line:text`.
+
+        Args:
+            pattern: A regular expression in ripgrep's syntax. It matches within one line.
+            path: The folder or file to search.
+            glob: Only files whose names match, such as `*.py`, or don't, such as `!*.md`.
+            literal: The pattern is plain text.
+            ignore_case: Match in any letter case.
+            context: How many lines to show before and after each match.
+            count: Return each file's number of matching lines, in place of the lines.
+            offset: How many results to skip.
+            limit: How many results to return.
+        """
+        options = [f"--regexp={pattern}", *["-F"] * literal, *["-i"] * ignore_case]
+        search = Search(workspace, Ripgrep(workspace, call, path), options, glob)
+        return search.counts(offset, limit) if count else search.lines(context, offset, limit)
+
+    return [glob_files, search_files]
+
+
+def _pinning(pins: Pins) -> list[object]:
+    @capability(effect="read")
+    def pin_file(path: str, call: Call) -> str:
+        """Pin a file to the context, so that its up-to-date text stays in view for this task.
+
+        Args:
+            path: The file's path in the workspace.
+        """
+        return pins.pin(call, path)
+
+    @capability(effect="read")
+    def unpin_file(path: str, call: Call) -> str:
+        """Unpin a pinned file, which takes its text out of the context.
+
+        Args:
+            path: The path that was pinned.
+        """
+        return pins.unpin(call, path)
+
+    return [pin_file, unpin_file]

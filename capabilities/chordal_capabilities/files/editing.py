@@ -1,0 +1,56 @@
+"""Replacing one passage of a file, and no other byte."""
+
+import re
+
+from chordal import CallError
+from chordal_capabilities.versions import MAX_KEPT_BYTES
+from chordal_capabilities.workspace import Workspace
+
+_BREAK = re.compile(r"\r\n|\r|\n")
+
+
+def edited(workspace: Workspace, path: str, old: str, new: str, everywhere: bool) -> str:
+    """The file's text after the edit. A line break in `old` or `new` stands for the file's own."""
+    if not old:
+        raise CallError("old_text is empty. To make a new file, use write_file.")
+    if old == new:
+        raise CallError("old_text and new_text are the same.")
+    text = _text(workspace, path)
+    # Atomic, so that two breaks can't match the halves of one CRLF.
+    pattern = re.compile(r"(?>\r\n|\r|(?<!\r)\n)".join(map(re.escape, _BREAK.split(old))))
+    if not (first := pattern.search(text)):
+        raise CallError(f"old_text is not in {path}. {_hint(text, old)}")
+    if not everywhere and (second := pattern.search(text, first.start() + 1)):
+        lines = " and ".join(str(_line(text, match.start())) for match in (first, second))
+        raise CallError(
+            f"old_text is in {path} more than once, first at lines {lines}. Include more of the "
+            f"text around it, or set replace_all."
+        )
+    nearest = _BREAK.search(text, first.start()) or _BREAK.search(text)
+    new = _BREAK.sub(nearest[0], new) if nearest else new
+    if len(text) + (len(new) - len(old)) * len(pattern.findall(text)) > 2 * MAX_KEPT_BYTES:
+        raise CallError(f"{path} would grow past {2 * MAX_KEPT_BYTES:,} characters.")
+    return pattern.sub(lambda _: new, text)
+
+
+def _text(workspace: Workspace, path: str) -> str:
+    with workspace.open(path) as file:
+        content = file.read(MAX_KEPT_BYTES + 1)
+    if len(content) > MAX_KEPT_BYTES:
+        raise CallError(f"{path} is too large to edit: the limit is {MAX_KEPT_BYTES:,} bytes.")
+    try:
+        if b"\0" in content:
+            raise UnicodeError
+        return content.decode()
+    except UnicodeError:
+        raise CallError(f"{path} is binary, or text in another encoding than UTF-8.") from None
+
+
+def _line(text: str, position: int) -> int:
+    return len(_BREAK.findall(text, 0, position)) + 1
+
+
+def _hint(text: str, old: str) -> str:
+    if " ".join(old.split()) in " ".join(text.split()):
+        return "It is there with other spacing. Copy it exactly, with its indentation."
+    return "Read the file again, and copy the text exactly."
