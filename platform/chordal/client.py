@@ -19,12 +19,14 @@ from chordal.core.model import ModelRequest
 from chordal.core.progress import Progress
 from chordal.core.radius import Radius
 from chordal.core.task import Request, State, Summary, TaskFilter
-from chordal.engine import asking, holds, lifecycle, plans
+from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying
 from chordal.engine.stores import Stores
 from chordal.ledger import delivery, entries
 from chordal.ledger.link import Link
+from chordal.ledger.pauses import Kind, Pause, Pauses
 from chordal.ledger.transitions import Ledger
 from chordal.settings import Settings
+from chordal.telemetry import current_trace
 
 OUTAGE_SECONDS = 30
 """How long a client that has reached Redis once waits for it to come back."""
@@ -51,7 +53,9 @@ class Client:
             cleanup.callback(link.close)
             link("PING")
             link.patience = OUTAGE_SECONDS
-            self.stores = Stores(Ledger(link), self._open_archive)
+            self.stores = Stores(
+                Ledger(link, keep_seconds=self.settings.result_seconds), self._open_archive
+            )
             self._cleanup = cleanup.pop_all()
 
     def _open_archive(self) -> History:
@@ -86,7 +90,20 @@ class Client:
         if self.settings.model and not (request.model or task.agent.model):
             # The workers' CHORDAL_MODEL may be another than the one that the submitter set.
             task = task.replace(request=request.replace(model=self.settings.model))
-        lifecycle.submit(self.stores, task, lifecycle.scope_of(task))
+        lifecycle.submit(self.stores, task, lifecycle.scope_of(task, trace=current_trace()))
+        return task.id
+
+    def retry(
+        self,
+        task_id: str,
+        from_turn: int | None = None,
+        limits: dict[str, Any] | None = None,
+        model: str | None = None,
+    ) -> str:
+        """Submit a new task that goes on from where this one failed or was cancelled, or that
+        takes turn `from_turn` and the later ones anew. Returns its id."""
+        task = retrying.prepare(self.stores, task_id, from_turn, limits or {}, model)
+        lifecycle.submit(self.stores, task, lifecycle.scope_of(task, trace=current_trace()))
         return task.id
 
     def submit_plan(self, plan: Any, **fields: Any) -> str:
@@ -169,11 +186,22 @@ class Client:
     def answer(self, hold_id: str, value: Any, by: str | None = None) -> Decision:
         return self.decide(hold_id, "answered", by, value=value)
 
+    def pause(self, name: str, kind: Kind | None = None, by: str | None = None) -> Pause:
+        """Start no more steps of a capability or an agent. If both exist, `kind` is agent."""
+        return pausing.pause(self.stores, name, kind, by or self.user)
+
+    def resume(self, name: str, kind: Kind | None = None) -> Pause:
+        return pausing.resume(self.stores, name, kind)
+
+    def forget(self, tenant: str) -> erasure.Forgotten:
+        """Cancel a tenant's tasks and erase them everywhere. This can't be undone."""
+        return erasure.forget(self.stores, tenant)
+
     def catalog(self) -> Catalog:
         return self.stores.catalog.current()
 
     def status(self) -> dict[str, Any]:
-        """Counts of tasks and holds, and the load and the workers of each queue."""
+        """Counts of tasks and holds, the pauses, and the load and the workers of each queue."""
         link = self.stores.ledger.link
         pools = {definition.pool for definition in self.catalog().capabilities.values()}
         names = {wire.TASKS, wire.CAPABILITIES, wire.APPROVALS, *map(wire.queue_of, pools)}
@@ -182,7 +210,8 @@ class Client:
             name: delivery.load(link, name) | {"workers": sum(name in each for each in workers)}
             for name in sorted(names)
         }
-        return self.stores.queries.counts() | {"queues": queues}
+        paused = [pause.plain() for pause in Pauses(link).current()]
+        return self.stores.queries.counts() | {"queues": queues, "paused": paused}
 
 
 def check_model(settings: Settings, name: str | None) -> None:

@@ -3,7 +3,7 @@
 import os
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from dotenv import dotenv_values
 from platformdirs import user_state_path
@@ -52,6 +52,13 @@ class Settings(BaseSettings):
     home: Path = Field(default_factory=_project_home, description="Embedded state.")
     workspace: Path = Field(default_factory=Path.cwd, description="What built-ins may touch.")
     probes: Path | None = Field(None, description="A folder for a worker's health files.")
+    result_seconds: int = Field(
+        86400, ge=60, le=365 * 86400, description="How long Redis keeps a result."
+    )
+    archive_days: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="Erase older tasks. Never, when unset."
+    )
+    log_format: Literal["text", "json"] = Field("text", description="Of the workers' logs.")
 
     @field_validator("config", "home", "workspace", "probes")
     @classmethod

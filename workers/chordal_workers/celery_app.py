@@ -45,6 +45,7 @@ def create_app(settings: Settings) -> Celery:
         broker_channel_error_retry=True,
         result_backend_always_retry=True,
         result_backend_thread_safe=True,
+        result_expires=settings.result_seconds,
         task_acks_late=True,
         task_publish_retry_policy={"max_retries": None, "interval_max": 1},
         task_queues=[Queue(name, Exchange(name), name) for name in names],

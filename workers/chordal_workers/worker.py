@@ -15,7 +15,7 @@ from chordal.archive.store import Archive
 from chordal.core.capability import DEFAULT_POOL
 from chordal.core.catalog import Search
 from chordal.core.errors import InvalidInput
-from chordal.engine import holds, recovery, subtasks
+from chordal.engine import erasure, holds, pausing, recovery, subtasks
 from chordal.engine.asking import Asking
 from chordal.engine.calls import Calls
 from chordal.engine.dispatch import Dispatch
@@ -26,15 +26,13 @@ from chordal.engine.stores import Stores
 from chordal.engine.turns import Turns
 from chordal.ledger import fitness
 from chordal.ledger.delivery import Delivery
-from chordal.ledger.due import Outbox
 from chordal.ledger.gate import Gate
 from chordal.ledger.link import Link
-from chordal.ledger.transitions import Ledger
 from chordal.plugins import Setup
 from chordal.project import Project
 from chordal.redaction import find_secrets, screen_logs
 from chordal.settings import Settings
-from chordal_workers import chores, user_chords
+from chordal_workers import chores, logs, telemetry, user_chords
 from chordal_workers.intake import Intake
 from chordal_workers.pool import Threads
 from chordal_workers.probes import Probes
@@ -67,10 +65,13 @@ class Worker:
         self.project = Project.load(self.settings)
         secrets = find_secrets(self.settings, self.project)
         screen_logs(secrets)
+        self.telemetry = telemetry.start(self.cleanup)
         self._connect()
         ledger = self.stores.ledger
         ledger.secrets = secrets
         self.running = Running(ledger, self.threads.abandon)
+        if self.settings.log_format == "json":
+            logs.use_json(self.running)
         self.gate = Gate(ledger.link, self.project.config.models)
         self.chores = chores.Chores()
 
@@ -93,7 +94,7 @@ class Worker:
         self.cleanup.callback(self.chores.stop)
         delivery.renew(queues)
         pulse.keep_alive()
-        self._start_chores(pulse)
+        self._start_chores(pulse, queues)
         ledger.link.patience = math.inf
         self.intakes = {name: Intake(name, concurrency, delivery, self.threads) for name in queues}
         if folder := self.settings.probes:
@@ -108,7 +109,8 @@ class Worker:
         archive.migrate()
         fitness.check_archive(link, archive.identity())
         longest = max((model.timeout for model in self.project.config.models.values()), default=0)
-        self.stores = Stores(Ledger(link, max(TURN_SECONDS, 3 * longest)), lambda: archive)
+        lifetimes = max(TURN_SECONDS, 3 * longest), self.settings.result_seconds
+        self.stores = Stores(self.telemetry.ledger(link, *lifetimes), lambda: archive)
 
     def _serve_turns(self) -> None:
         from chordal.llm.gateway import Gateway
@@ -128,7 +130,7 @@ class Worker:
             self.stores,
             self.running,
             Opening(self.stores, config.policy, search),
-            Asking(self.stores, models, self.gate),
+            Asking(self.stores, self.telemetry.models(models), self.gate),
             dispatch,
             Plans(self.stores, config.policy, dispatch),
         )
@@ -141,7 +143,7 @@ class Worker:
         vectors = Vectors(redis.Redis(connection_pool=self.stores.ledger.link.pool))
         index = open_index(self.settings, self.project.config.retrieval, vectors)
         self.cleanup.callback(index.close)
-        return index
+        return self.telemetry.search(index)
 
     def _serve_calls(self, pools: Sequence[str]) -> None:
         setup = Setup(self.settings, self.project)
@@ -167,7 +169,7 @@ class Worker:
         publish()
         self._publications[source] = publish
 
-    def _start_chores(self, pulse: Pulse) -> None:
+    def _start_chores(self, pulse: Pulse, queues: Sequence[str]) -> None:
         stores, policy = self.stores, self.project.config.policy
         self.due |= {
             "lost": partial(recovery.recover, stores, policy, "lost"),
@@ -175,9 +177,14 @@ class Worker:
             "limit": partial(recovery.enforce_time_limit, stores),
             "orphan": partial(subtasks.cancel_orphan, stores),
             "hold": partial(holds.expire, stores),
+            "resume": partial(pausing.release, stores),
             user_chords.KIND: partial(user_chords.renew, stores),
         }
-        archive = partial(chores.archive_finished, Outbox(stores.ledger.link), stores.archive)
+        self.telemetry.watch(stores, queues, self.due)
+        if (days := self.settings.archive_days) and wire.APPROVALS in queues:
+            self.chores.every(2, partial(erasure.expire, stores, days))
+        outbox = self.telemetry.outbox(stores.ledger.link)
+        archive = partial(chores.archive_finished, outbox, stores.archive)
         self.cleanup.callback(chores.attempt, archive)
         self.chores.every(0.2, partial(chores.sweep, stores.due, self.due))
         self.chores.every(0.2, self.running.watch)

@@ -114,11 +114,19 @@ class Scope(Record):
     """W3C trace context headers."""
 
 
+class Origin(Record):
+    """The task that a retry or a fork goes on from, and how many of its turns it takes over."""
+
+    id: str
+    turns: int
+
+
 class Task(Record):
     id: Name
     request: Request
     agent: Agent = Agent()
     """The definition that the task started with, and keeps."""
+    origin: Origin | None = None
     team: tuple[Agent, ...] = ()
     """Likewise the agents that `next` names, and theirs."""
     parent: Parent | None = None

@@ -13,6 +13,7 @@ from chordal.core.hook import Hook, Turn
 from chordal.core.policy import Policy
 from chordal.core.progress import Progress
 from chordal.core.task import State, Task
+from chordal.engine import resuming
 from chordal.engine.moves import Move, Wait
 from chordal.engine.stores import Stores
 
@@ -37,6 +38,8 @@ class Opening:
         task = turn.progress.task
         if move := self._behind_others(turn.progress) or self._approval(turn):
             return move
+        if task.origin and task.origin.turns:
+            return resuming.inherit(self._stores, self._policy, turn, task.origin)
         catalog = self._stores.catalog.current()
         if not catalog.published and (task.request.plan or task.named or task.search):
             logger.info("Task %s waits for the first capability worker to start.", task.id)

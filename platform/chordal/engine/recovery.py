@@ -38,7 +38,8 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
     scope, spec = found
     claim = Claim(scope, step, token)
     reason = "its worker was lost" if cause == "lost" else "it passed its deadline"
-    logger.warning("Step %s of task %s: %s.", step, task_id, reason)
+    ids = {"task_id": task_id, "step": step}
+    logger.warning("Step %s of task %s: %s.", step, task_id, reason, extra=ids)
     events = [Event(journal.RETRIED, step, {"cause": cause, "reason": reason})]
 
     if spec:

@@ -32,6 +32,11 @@ class Running:
         self._steps[claim.token] = step
         return step.stopped
 
+    def current(self) -> Claim | None:
+        """The claim of the step that this thread is running."""
+        thread = threading.get_ident()
+        return next((s.claim for s in list(self._steps.values()) if s.thread == thread), None)
+
     def remove(self, claim: Claim) -> None:
         with self._lock:
             self._steps.pop(claim.token, None)

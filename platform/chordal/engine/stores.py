@@ -56,7 +56,8 @@ class Stores:
         return outcome.result(task_id) if outcome else None
 
     def earlier(self, progress: Progress, bond: Bond, limit: int) -> list[Progress]:
-        """The last tasks before this one that share its value, oldest first."""
+        """The last tasks before this one that share its value, oldest first. A retry takes
+        the place of its origin, and of the tasks that only repeated its outcome."""
         request = progress.task.request
         if not (value := getattr(request, bond)):
             return []
@@ -67,4 +68,10 @@ class Stores:
         by_id = {
             task.task.id: task for task in (*live, *archived) if task.created < progress.created
         }
-        return sorted(by_id.values(), key=lambda task: task.created)[-limit:]
+        replaced = {task.task.origin.id for task in (progress, *by_id.values()) if task.task.origin}
+        kept = [
+            task
+            for task in by_id.values()
+            if replaced.isdisjoint((task.task.id, task.outcome and task.outcome.original))
+        ]
+        return sorted(kept, key=lambda task: task.created)[-limit:]

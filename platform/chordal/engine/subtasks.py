@@ -16,6 +16,7 @@ from chordal.core.task import Parent, Request, State, Subtask
 from chordal.engine import lifecycle
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Claim
+from chordal.telemetry import current_trace
 
 MAX_DEPTH = 5
 _NAMESPACE = uuid.UUID("6f1d3c0e-52b7-4c59-9a55-0c1b8de2a7f4")
@@ -39,7 +40,7 @@ def spawn(
         )
     except InvalidInput as error:
         raise CallError(str(error)) from None
-    own = lifecycle.scope_of(child, scope.root_id or scope.id, scope.trace)
+    own = lifecycle.scope_of(child, scope.root_id or scope.id, current_trace() or scope.trace)
     wake = wire.call(scope, step, spec.replace(state=True, subtask=child_id), definition)
     event = Event(journal.SPAWNED, step, {"task_id": child_id, "hash": child.hash})
     stores.ledger.spawn(

@@ -43,5 +43,7 @@ class Outbox:
         journals = self._link.run("collect", BATCH, int(seconds * 1000))
         return [Progress.of(decode(entries)) for entries in journals]
 
-    def purge(self, tasks: Sequence[Progress]) -> None:
-        self._link.run("purge", *(progress.task.id for progress in tasks))
+    def purge(self, tasks: Sequence[Progress]) -> list[Progress]:
+        """Returns those that no other worker had purged."""
+        purged = set(self._link.run("purge", *(progress.task.id for progress in tasks)))
+        return [progress for progress in tasks if progress.task.id.encode() in purged]

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic_core import to_json
 
 from chordal.core import journal
+from chordal.core.agent import DEFAULT_AGENT
 from chordal.core.call import CallSpec
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
@@ -99,8 +100,10 @@ class Ledger:
         values = {bond: getattr(task.request, bond) for bond in get_args(LiveBond)}
         bonds = [bond_key(scope.tenant, bond, value) for bond, value in values.items() if value]
         data = {"task": task.model_dump(mode="json", exclude_defaults=True)}
+        if scope.trace:
+            data["trace"] = scope.trace
         events = encode([Event(journal.SUBMITTED, "", data)])
-        head = (task.id, scope.dump(), scope.tenant or "", to_json(bonds))
+        head = (task.id, scope.dump(), scope.tenant or "", task.agent.name, to_json(bonds))
         return *head, events, task.limits.seconds or 0, started.key, started.value
 
     def spawn(
@@ -143,6 +146,9 @@ class Ledger:
         """End a turn with a chord. With no members, its body starts at once."""
         parts = [part for member in members for part in (member.step, *member.parts())]
         head = (claim.scope.id, claim.step, claim.token, screen_events(self.secrets, events))
+        for event in events:
+            if event.type == journal.HANDED:  # Before the next turn exists, which a pause may stop.
+                self.link.run("hand", *head[:3], event.data["agent"].get("name", DEFAULT_AGENT))
         self.link.run("dispatch", *head, body.step, body.message, *parts)
 
     def requeue(

@@ -75,7 +75,15 @@ class Follower:
 
     def _warn_if_unserved(self) -> None:
         published = self._client.catalog().published
-        for name, queue in self._client.status()["queues"].items():
+        status = self._client.status()
+        for pause in status["paused"]:
+            if (
+                pause["waiting"]
+                and (what := f"{pause['kind']} {pause['name']}") not in self._unserved
+            ):
+                self._unserved.add(what)
+                say(f"The {what} is paused, so the task may wait for `chordal resume`.", "yellow")
+        for name, queue in status["queues"].items():
             needed = queue["queued"] or (name == "chordal.capabilities" and not published)
             if needed and not queue["workers"] and name not in self._unserved:
                 self._unserved.add(name)

@@ -33,6 +33,9 @@ def status(json: Json = False) -> None:
     write(
         f"\n{count(found['unfinished'], 'unfinished task')}, {count(found['holds'], 'open hold')}"
     )
+    for pause in found["paused"]:
+        what, waiting = f"{pause['kind']} {pause['name']}", count(pause["waiting"], "step")
+        write(f"Paused by {pause['by']}: {what}, with {waiting} waiting", "yellow")
     if found["embedded"]:
         write(f"Embedded state: {found['home']}")
     if found["flower"]:

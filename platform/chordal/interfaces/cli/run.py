@@ -90,15 +90,20 @@ def run(
         task_id = client.submit_request(request)
         if detach:
             return emit({"id": task_id}) if json else write(task_id)
-        try:
-            _introduce(client, task_id, quiet)
-            return _stay(Follower(client, task_id, json, quiet), wait, json)
-        except KeyboardInterrupt:
-            state = client.cancel(task_id)
-            say(f"\nTask {task_id} is {state}.", "yellow")
-            if json:
-                emit({"id": task_id, "state": state})
-            raise typer.Exit(Exit.INTERRUPTED) from None
+        return attend(client, task_id, wait, quiet, json)
+
+
+def attend(client: Client, task_id: str, wait: bool, quiet: bool, json: bool) -> None:
+    """Follow a task that was just submitted to its end. Ctrl-C cancels it."""
+    try:
+        _introduce(client, task_id, quiet)
+        return _stay(Follower(client, task_id, json, quiet), wait, json)
+    except KeyboardInterrupt:
+        state = client.cancel(task_id)
+        say(f"\nTask {task_id} is {state}.", "yellow")
+        if json:
+            emit({"id": task_id, "state": state})
+        raise typer.Exit(Exit.INTERRUPTED) from None
 
 
 def _read_stdin() -> str:
@@ -114,7 +119,8 @@ def _introduce(client: Client, task_id: str, quiet: bool) -> None:
     if (task.request.model or task.agent.model or "").partition(":")[0] == "local":
         say(LOCAL_NOTICE, "yellow")
     if not quiet:
-        say(f"task {task_id}", "dim")
+        origin = task.origin and f", a new one after turn {task.origin.turns} of {task.origin.id}"
+        say(f"task {task_id}{origin or ''}", "dim")
 
 
 def _stay(follower: Follower, wait: bool, json: bool) -> None:

@@ -21,14 +21,15 @@ def spent(usage: Usage) -> str:
 
 def describe(event: Event, width: int = 160) -> str:
     """One line, without the event's type and step. A type unknown here shows its data."""
-    return brief(_describe(event, event.data), width)
+    return brief("(inherited) " * ("inherited" in event.data) + _describe(event, event.data), width)
 
 
 def _describe(event: Event, data: dict[str, Any]) -> str:
     match event.type:
         case journal.SUBMITTED:
             task = Task.load(data["task"])
-            return f"to agent {task.agent.name}: {task.request.text}"
+            origin = task.origin and f", after turn {task.origin.turns} of task {task.origin.id}"
+            return f"to agent {task.agent.name}{origin or ''}: {task.request.text}"
         case journal.OFFERED:
             return ", ".join(data["capabilities"]) or "no capabilities"
         case journal.REPLIED:

@@ -1,12 +1,12 @@
 -- Takes a task in, unless it is known. A client passes the first turn's message; a worker,
 -- which holds that message already, claims the turn.
-local id, scope, tenant, bonds, events, seconds, result_key, started, deliver, message,
+local id, scope, tenant, agent, bonds, events, seconds, result_key, started, deliver, message,
   worker, token, timeout = unpack(ARGV)
 if redis.call('EXISTS', 'chordal:done:' .. id) == 1 then return {'stale'} end
 
 local revoker = redis.call('GET', 'chordal:revoked:' .. id)
 if redis.call('EXISTS', task_key(id)) == 0 then
-  enrol(id, scope, tenant, bonds, events, seconds)
+  enrol(id, scope, tenant, agent, bonds, events, seconds)
   if not revoker then
     redis.call('SET', result_key, started)
     redis.call('PUBLISH', result_key, started)

@@ -10,7 +10,8 @@ if #ARGV == 6 then
   start_turn(id, body_step, body)
   return 1
 end
-redis.call('HSET', task_key(id), 'members', (#ARGV - 6) / 6, 'body_step', body_step, 'body', body)
+redis.call('HSET', task_key(id), 'members', (#ARGV - 6) / 6, 'body_step', body_step, 'body', body,
+  'sent', stamp)
 for i = 7, #ARGV, 6 do
   local member, step, call, hold, queue, message = unpack(ARGV, i, i + 5)
   redis.call('HSET', task_key(id), 'step:' .. member, step, 'call:' .. member, call)

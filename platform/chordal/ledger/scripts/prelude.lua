@@ -1,10 +1,11 @@
 -- Stands in front of every script. Lua doesn't roll back, so a script checks before its first
 -- write; a reply can be lost, so running a script twice gives the first outcome.
 --
--- chordal:task:ID      hash    scope, tenant, bonds; deliver (a message for the end); finished;
---                              step:S (state, queue, timeout, deadline, worker, token, hold),
+-- chordal:task:ID      hash    scope, tenant, agent, bonds; deliver (a message for the end); finished;
+--                              step:S (state, queue, timeout, deadline, worker, token, hold, paused),
 --                              call:S, hold:S (on its way to be parked), held:HOLD;
---                              the open chord: members (a count), body and body_step;
+--                              the open chord: members (a count), body, body_step and sent (a time);
+--                              in a pause: paused (a count of steps), left (of its time limit);
 --                              child:ID for each subtask; of a subtask, wake and wake_queue
 -- chordal:journal:ID   list    [time, event, ...] for each transition
 -- chordal:done:ID      string  a tombstone against redelivery; expires
@@ -19,6 +20,8 @@
 -- chordal:worker:W     string  W's lease, naming its queues; expires. chordal:workers lists them
 -- chordal:pulse        hash    last (any worker's latest renewal), grace (no judging until then)
 -- chordal:gate:...             a model's rate limits, and the turns that wait for them
+-- chordal:paused       hash    pauses, by capability:NAME or agent:NAME
+-- chordal:paused:P     zset    the queued steps that pause P has set aside; they have no message
 -- chordal:due          zset    KIND|..., by time: everything that happens later
 --
 -- A step is queued -> running -> gone. From running it may go back to queued, or by way of
@@ -26,6 +29,7 @@
 
 local LEASE = 6000
 local DUE, TASKS = 'chordal:due', 'chordal.tasks'
+local PAUSED = 'chordal:paused'
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local stamp = clock[1] .. '.' .. string.format('%06d', clock[2])
@@ -63,7 +67,39 @@ local function end_lease(id, name, step)
   redis.call('SREM', 'chordal:running:' .. step.queue, name .. '|' .. id)
 end
 
+-- Sets a queued step aside if its agent or capability is paused, and stops its task's clock.
+local function paused(id, name, step)
+  if step.paused then return true end
+  if redis.call('EXISTS', PAUSED) == 0 then return false end
+  local key = task_key(id)
+  local agent, call = unpack(redis.call('HMGET', key, 'agent', 'call:' .. name))
+  local capability = call and string.match(call, '^{"capability":"(.-)"')
+  for _, subject in ipairs({'agent:' .. (agent or ''), capability and 'capability:' .. capability}) do
+    if subject and redis.call('HEXISTS', PAUSED, subject) == 1 then
+      step.paused = subject
+      save_step(id, name, step)
+      redis.call('ZADD', PAUSED .. ':' .. subject, stamp, name .. '|' .. id)
+      local limit = redis.call('ZSCORE', DUE, 'limit|' .. id)
+      if redis.call('HINCRBY', key, 'paused', 1) == 1 and limit then
+        redis.call('HSET', key, 'left', limit - now)
+        redis.call('ZREM', DUE, 'limit|' .. id)
+      end
+      return true
+    end
+  end
+end
+
+local function unpause(id, name, step)
+  redis.call('ZREM', PAUSED .. ':' .. step.paused, name .. '|' .. id)
+  step.paused = nil
+  local left = redis.call('HGET', task_key(id), 'left')
+  if redis.call('HINCRBY', task_key(id), 'paused', -1) == 0 and left then
+    redis.call('ZADD', DUE, now + left, 'limit|' .. id)
+  end
+end
+
 local function drop_step(id, name, step)
+  if step.paused then unpause(id, name, step) end
   end_lease(id, name, step)
   redis.call('HDEL', task_key(id), 'step:' .. name, 'call:' .. name, 'hold:' .. name)
 end
@@ -73,6 +109,7 @@ local function claim(id, name, worker, token, timeout)
   local step = load_step(id, name)
   if not step then return false end
   if step.state == 'queued' and step.token ~= token then
+    if paused(id, name, step) then return false end
     step.state, step.worker, step.token = 'running', worker, token
     step.deadline = now + (step.timeout or timeout)
     save_step(id, name, step)
@@ -85,8 +122,8 @@ local function claim(id, name, worker, token, timeout)
   return {found[1], found[2] or redis.call('LRANGE', 'chordal:journal:' .. id, 0, -1)}
 end
 
-local function enrol(id, scope, tenant, bonds, events, seconds)
-  redis.call('HSET', task_key(id), 'scope', scope, 'tenant', tenant, 'bonds', bonds)
+local function enrol(id, scope, tenant, agent, bonds, events, seconds)
+  redis.call('HSET', task_key(id), 'scope', scope, 'tenant', tenant, 'agent', agent, 'bonds', bonds)
   save_step(id, '1', {state = 'queued', queue = TASKS})
   record(id, events)
   redis.call('ZADD', 'chordal:live', stamp, id)

@@ -1,6 +1,8 @@
--- Deletes finished tasks that the archive has committed.
+-- Deletes finished tasks that the archive has committed. Returns those that were still here.
+local purged = {}
 for _, id in ipairs(ARGV) do
   if redis.call('ZREM', 'chordal:outbox', id) == 1 then
+    purged[#purged + 1] = id
     for _, field in ipairs(redis.call('HKEYS', task_key(id))) do
       local hold = string.match(field, '^held:(.+)')
       if hold then
@@ -15,3 +17,4 @@ for _, id in ipairs(ARGV) do
     redis.call('DEL', task_key(id), 'chordal:journal:' .. id)
   end
 end
+return purged

@@ -15,8 +15,8 @@ if redis.call('EXISTS', 'chordal:done:' .. id) == 1 then
   return 1
 end
 if redis.call('EXISTS', task_key(id)) == 0 then
-  enrol(unpack(ARGV, 11, 16))
-  redis.call('SET', ARGV[17], ARGV[18])
+  enrol(unpack(ARGV, 11, 17))
+  redis.call('SET', ARGV[18], ARGV[19])
   send(TASKS, message)
 end
 redis.call('HSET', task_key(id), 'wake_queue', queue, 'wake', wake)

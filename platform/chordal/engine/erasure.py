@@ -1,0 +1,108 @@
+"""Erasing tasks: old ones by retention, and all of a tenant's. Both are safe to repeat."""
+
+import re
+import time
+from base64 import b64decode
+from collections.abc import Sequence
+from contextlib import suppress
+
+from pydantic_core import from_json
+
+from chordal import wire
+from chordal.core.progress import Progress
+from chordal.core.record import Record
+from chordal.core.task import Name, Outcome, State
+from chordal.engine import lifecycle
+from chordal.engine.stores import Stores
+from chordal.ledger.due import Outbox
+from chordal.ledger.remains import Remains
+
+BATCH = 500
+_ERASED = "The task was cancelled and erased."
+_HOLD_IDS = re.compile(rb'"(?:id": ?"|hold_id": ?"|Hold )([0-9a-f]{12})\b')
+"""As the admin tasks' results and errors name them."""
+
+
+class Forgotten(Record):
+    tenant: Name
+    tasks: int = 0
+    cancelled: int = 0
+    """Those of the tasks that had not ended."""
+    redis_rewritten: bool = False
+    """Whether Redis has written its append-only file anew."""
+
+
+def expire(stores: Stores, days: float) -> None:
+    """Erase some of the tasks that ended more than this long ago."""
+    if ids := stores.archive.finished_before(time.time() - days * 86400, BATCH):
+        _erase(stores, ids)
+
+
+def forget(stores: Stores, tenant: str) -> Forgotten:
+    report = Forgotten.parse({"tenant": tenant}, "Forgetting")
+    remains, archive = Remains(stores.ledger.link), stores.archive
+    cancelled = _refuse_unadmitted(stores, remains, tenant)
+    # Again until none is left, since a task may start another before it is stopped.
+    while live := remains.tasks_of(tenant):
+        for start in range(0, len(live), BATCH):
+            cancelled |= _retire(stores, live[start : start + BATCH])
+    if holds := {hold.encode() for hold in archive.hold_ids(tenant)}:
+        remains.delete(wire.result_key("*"), lambda v: not holds.isdisjoint(_HOLD_IDS.findall(v)))
+    erased = set(cancelled)
+    while ids := archive.owned_by(tenant, BATCH):
+        _erase(stores, ids)
+        erased.update(ids)
+    remains.withdraw(lambda message: _submission(message)[0] in erased)  # They quote the prompt.
+    # A vector's key is a hash of its text, which says nothing of whose it is. They are a cache.
+    remains.delete("chordal:vector:*")
+    archive.scrub()
+    rewritten = remains.rewrite_log()
+    return report.replace(tasks=len(erased), cancelled=len(cancelled), redis_rewritten=rewritten)
+
+
+def _refuse_unadmitted(stores: Stores, remains: Remains, tenant: str) -> set[str]:
+    """Tasks that a Celery client sent and no worker has seen."""
+    refused = set()
+    ending = Outcome(state=State.CANCELLED, error=_ERASED)
+
+    def condemn(message: bytes) -> bool:
+        task_id, named = _submission(message)
+        if named == tenant and remains.bury(task_id):
+            stores.ledger.set_status(wire.finished(task_id, ending))
+            refused.add(task_id)
+        return named == tenant
+
+    remains.withdraw(condemn)
+    return refused
+
+
+def _submission(message: bytes) -> tuple[str, object]:
+    """The task id of a `chordal.run` message, and the tenant that it names."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):  # Anyone may have sent it.
+        envelope = from_json(message)
+        if envelope["headers"]["task"] == wire.RUN:
+            fields = from_json(b64decode(envelope["body"]))[1]
+            return str(envelope["headers"]["id"]), fields.get("tenant")
+    return "", None
+
+
+def _retire(stores: Stores, task_ids: Sequence[str]) -> set[str]:
+    """Cancel tasks and move them to the archive, so that erasing them there reaches its followers
+    and outlasts any worker that is archiving them too. Returns those that had not ended."""
+    unfinished = {task.task.id for task in _load(stores, task_ids) if not task.outcome}
+    for task_id in unfinished:
+        lifecycle.stop(stores, task_id, State.CANCELLED, _ERASED)
+    finished = _load(stores, task_ids)
+    stores.archive.store(finished)
+    Outbox(stores.ledger.link).purge(finished)
+    return unfinished
+
+
+def _load(stores: Stores, task_ids: Sequence[str]) -> list[Progress]:
+    return list(filter(None, map(stores.queries.task, task_ids)))
+
+
+def _erase(stores: Stores, task_ids: Sequence[str]) -> None:
+    # Results first: after a crash, only the archive says which they were.
+    stores.ledger.link("DEL", *map(wire.result_key, task_ids))
+    stores.archive.erase(task_ids)

@@ -1,0 +1,67 @@
+"""A retry is a new task. Its first step copies turns from its origin, and goes on from there."""
+
+import uuid
+from typing import Any
+
+from chordal.core import inheritance, journal
+from chordal.core.errors import Conflict, InvalidInput, NotFound
+from chordal.core.limits import Limits
+from chordal.core.progress import Progress
+from chordal.core.task import Origin, Request, State, Task
+from chordal.engine import lifecycle
+from chordal.engine.stores import Stores
+
+
+def prepare(
+    stores: Stores, task_id: str, from_turn: int | None, limits: dict[str, Any], model: str | None
+) -> Task:
+    """With `from_turn`, a fork: that turn and the later ones are taken anew."""
+    origin = stores.task(task_id)
+    if origin.outcome and origin.outcome.original:  # It only repeated that task's outcome.
+        origin = stores.task(origin.outcome.original)
+    changes: dict[str, Any] = {}
+    if from_turn is None:
+        origin = _last_attempt(stores, origin)
+        new_id, turns = _retry_id(origin), inheritance.turns_acted_on(origin)
+        if origin.task.origin and not origin.begun:  # It ended before it had copied its turns.
+            turns = origin.task.origin.turns
+    else:
+        new_id, turns = str(uuid.uuid4()), _turns_before(origin, from_turn)
+        changes["idempotency_key"] = None
+    request = origin.task.request
+    changes["limits"] = Limits.parse(limits, "The limits").over(request.limits)
+    changes["model"] = model or request.model
+    task = lifecycle.prepare(stores, new_id, Request.parse(dict(request) | changes, "The task"))
+    used = sum(inheritance.turn_of(reply) <= turns for reply in origin.find(journal.REPLIED))
+    if (most := task.limits.turns) and most <= used:
+        raise InvalidInput(f"The task has had {used} turns of {most}. Raise --max-turns.")
+    bounds = origin.task.inherited  # A subtask's retry may do no more than the subtask could.
+    return task.replace(origin=Origin(id=origin.task.id, turns=turns), inherited=bounds)
+
+
+def _retry_id(origin: Progress) -> str:
+    """The same for everyone, so that two retries of one task can't each run its next calls."""
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{origin.task.id} {origin.created}"))
+
+
+def _last_attempt(stores: Stores, first: Progress) -> Progress:
+    attempt = first
+    while attempt.state in (State.FAILED, State.CANCELLED):
+        try:
+            attempt = stores.task(_retry_id(attempt))
+        except NotFound:
+            return attempt
+    retried = f"was retried as {attempt.task.id}, which " * (attempt is not first)
+    stands = "has succeeded" if attempt.outcome else "has not ended"
+    raise Conflict(f"Task {first.task.id} {retried}{stands}. --from-turn N would fork it.")
+
+
+def _turns_before(origin: Progress, turn: int) -> int:
+    last = inheritance.turns_acted_on(origin)
+    if origin.outcome or not inheritance.unfinished(origin, last):
+        last += 1
+    if not 1 <= turn <= last:
+        raise InvalidInput(
+            f"Task {origin.task.id} can be forked from turns 1 to {last}, not {turn}."
+        )
+    return turn - 1

@@ -1,0 +1,58 @@
+"""Paused capabilities and agents. The claim script sets their steps aside until `release`."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from chordal.core.record import Record
+from chordal.ledger.link import Link
+from chordal.ledger.transitions import Route
+
+Kind = Literal["capability", "agent"]
+KEY = "chordal:paused"
+BATCH = 200
+
+
+class Pause(Record):
+    kind: Kind
+    name: str
+    by: str
+    at: datetime
+    waiting: int = 0
+    """How many steps have been set aside."""
+
+    @property
+    def subject(self) -> str:
+        return subject_of(self.kind, self.name)
+
+
+def subject_of(kind: Kind, name: str) -> str:
+    return f"{kind}:{name}"
+
+
+class Pauses:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def add(self, pause: Pause) -> Pause:
+        """Returns the pause that stands, which may be an earlier one."""
+        return Pause.load(self._link.run("pause", "add", pause.subject, pause.dump()))
+
+    def lift(self, subject: str) -> None:
+        """Also adds a `resume` entry to the due set, which stays until no step waits."""
+        self._link.run("pause", "lift", subject)
+
+    def current(self) -> list[Pause]:
+        pauses = sorted(map(Pause.load, self._link("HVALS", KEY)), key=lambda each: each.subject)
+        counts = [self._link("ZCARD", f"{KEY}:{pause.subject}") for pause in pauses]
+        return [pause.replace(waiting=n) for pause, n in zip(pauses, counts, strict=True)]
+
+    def waiting(self, subject: str) -> list[tuple[str, str]]:
+        """The task and step of those that have waited longest."""
+        entries = self._link("ZRANGE", f"{KEY}:{subject}", 0, BATCH - 1)
+        split = (entry.decode().partition("|") for entry in entries)
+        return [(task_id, step) for step, _, task_id in split]
+
+    def release(self, subject: str, steps: Sequence[tuple[str, Route]]) -> None:
+        parts = [part for task_id, route in steps for part in (task_id, route.step, route.message)]
+        self._link.run("pause", "release", subject, *parts)

@@ -1,0 +1,105 @@
+"""Setting the SDK up from the standard variables, and putting the watchers in place."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from time import time
+
+from opentelemetry import metrics, trace
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk._configuration import _OTelSDKConfigurator
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.trace import TracerProvider
+
+from chordal import wire
+from chordal.core.catalog import Search
+from chordal.core.errors import InvalidInput
+from chordal.core.model import Models
+from chordal.engine.stores import Stores
+from chordal.ledger import delivery
+from chordal_workers.telemetry import Handler, Telemetry, instruments, roots, steps
+from chordal_workers.telemetry.endings import WatchedOutbox
+from chordal_workers.telemetry.requests import WatchedModels, WatchedSearch
+
+
+class Exporting(Telemetry):
+    ledger = steps.WatchedLedger
+    outbox = WatchedOutbox
+
+    def models(self, models: Models) -> Models:
+        return WatchedModels(models)
+
+    def search(self, search: Search) -> Search:
+        return WatchedSearch(search)
+
+    def watch(self, stores: Stores, queues: Sequence[str], due: dict[str, Handler]) -> None:
+        instruments.secrets = stores.ledger.secrets
+        for cause in ("lost", "deadline"):
+            due[cause] = partial(_recover, stores, cause, due[cause])
+        if wire.APPROVALS in queues:  # The one pool that never scales to zero.
+            for name, unit, read in _GAUGES:
+                instruments.meter.create_observable_gauge(name, [partial(read, stores)], unit)
+
+
+def start(cleanup: ExitStack) -> Telemetry:
+    # `opentelemetry-instrument` may have set the SDK up already.
+    if not isinstance(trace.get_tracer_provider(), TracerProvider):
+        _configure()
+    traces, meters = trace.get_tracer_provider(), metrics.get_meter_provider()
+    assert isinstance(traces, TracerProvider)
+    # A forked pool ends without running `atexit`.
+    cleanup.callback(traces.force_flush)
+    if isinstance(meters, MeterProvider):
+        cleanup.callback(meters.force_flush)
+    roots.install(traces)
+    steps.install()
+    return Exporting()
+
+
+def _configure() -> None:
+    environ = os.environ
+    environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = (
+        environ.get("OTEL_EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
+    )
+    attributes = environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+    if not environ.get("OTEL_SERVICE_NAME") and "service.name" not in attributes:
+        environ["OTEL_SERVICE_NAME"] = "chordal"
+    try:
+        _OTelSDKConfigurator().configure()  # type: ignore[no-untyped-call]
+    except (RuntimeError, ValueError) as error:
+        hint = " gRPC needs opentelemetry-exporter-otlp-proto-grpc." * ("grpc" in str(error))
+        raise InvalidInput(f"The OTEL_* variables can't be used: {error}.{hint}") from None
+
+
+def _recover(stores: Stores, cause: str, handler: Handler, subject: str) -> None:
+    task_id = subject.split("|", 2)[2]
+    progress = stores.queries.task(task_id)
+    with trace.use_span(
+        roots.of(progress) if progress else trace.INVALID_SPAN, False, False, False
+    ):
+        handler(subject)
+    instruments.recoveries.add(1, {"chordal.cause": cause})
+
+
+def _open_holds(stores: Stores, _: CallbackOptions) -> Iterator[Observation]:
+    yield Observation(stores.queries.counts()["holds"])
+
+
+def _oldest_hold(stores: Stores, _: CallbackOptions) -> Iterator[Observation]:
+    oldest = stores.queries.open_holds(None, 0, 1)
+    yield Observation(max(0.0, time() - oldest[0].created_at.timestamp()) if oldest else 0.0)
+
+
+def _queued(stores: Stores, _: CallbackOptions) -> Iterator[Observation]:
+    pools = {definition.pool for definition in stores.catalog.current().capabilities.values()}
+    for queue in {wire.TASKS, wire.CAPABILITIES, wire.APPROVALS, *map(wire.queue_of, pools)}:
+        length = delivery.load(stores.ledger.link, queue)["queued"]
+        yield Observation(length, {"chordal.queue": queue})
+
+
+_GAUGES = (
+    ("chordal.holds.open", "{hold}", _open_holds),
+    ("chordal.holds.oldest_age", "s", _oldest_hold),
+    ("chordal.queue.length", "{message}", _queued),
+)

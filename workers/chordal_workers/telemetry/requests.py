@@ -1,0 +1,95 @@
+"""Requests to the model and searches of the index, in the GenAI semantic conventions."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry.trace import Span, SpanKind
+
+from chordal.core.catalog import Catalog, Match, Search
+from chordal.core.model import Message, ModelRequest, Models, ModelSettings, Reply
+from chordal_workers.telemetry import instruments
+
+_FINISH = {"complete": "stop", "truncated": "length", "refused": "content_filter"}
+
+
+class WatchedModels:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    def resolve(self, name: str | None) -> str:
+        return self._models.resolve(name)
+
+    def settings(self, name: str) -> ModelSettings:
+        return self._models.settings(name)
+
+    def has_price(self, name: str) -> bool:
+        return self._models.has_price(name)
+
+    def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None] | None = None
+    ) -> Reply:
+        labels = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": "openai",  # The protocol, whoever serves it.
+            "gen_ai.request.model": request.model,
+        }
+        start = time.monotonic()
+        with instruments.span(f"chat {request.model}", labels, SpanKind.CLIENT) as span:
+            if instruments.capturing:
+                instruments.capture(span, "gen_ai.input.messages", [*map(_parts, request.messages)])
+            try:
+                reply = self._models.complete(request, on_text)
+                _describe(span, labels, reply)
+            except Exception as error:
+                labels = labels | {"error.type": type(error).__name__}
+                raise
+            finally:
+                instruments.model_time.record(time.monotonic() - start, labels)
+        return reply
+
+
+def _describe(span: Span, labels: dict[str, str], reply: Reply) -> None:
+    usage = reply.usage
+    finish = "tool_call" if reply.calls and reply.finish == "complete" else _FINISH[reply.finish]
+    span.set_attribute("gen_ai.response.finish_reasons", [finish])
+    for type, count in (("input", usage.prompt_tokens), ("output", usage.completion_tokens)):
+        span.set_attribute(f"gen_ai.usage.{type}_tokens", count)
+        instruments.tokens.record(count, labels | {"gen_ai.token.type": type})
+    if usage.cost is not None:
+        span.set_attribute("chordal.cost", usage.cost)
+        instruments.cost.add(usage.cost, labels)
+    if instruments.capturing:
+        message = _parts(reply.message) | {"finish_reason": finish}
+        instruments.capture(span, "gen_ai.output.messages", [message])
+
+
+def _parts(message: Message) -> dict[str, Any]:
+    """A chat completion message in the conventions' form."""
+    role, content = message["role"], message.get("content")
+    if role == "tool":
+        parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": content}]
+    else:
+        parts = [{"type": "text", "content": content}] if content else []
+    for call in message.get("tool_calls") or ():
+        parts.append({"type": "tool_call", "id": call["id"], **call["function"]})
+    return {"role": role, "parts": parts}
+
+
+class WatchedSearch:
+    def __init__(self, search: Search) -> None:
+        self._search = search
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._search, name)
+
+    def search(self, catalog: Catalog, query: str, *rest: Any, **options: Any) -> list[Match]:
+        facts = {"gen_ai.operation.name": "retrieval", "gen_ai.data_source.id": "capabilities"}
+        start = time.monotonic()
+        with instruments.span("retrieval capabilities", facts) as span:
+            instruments.capture(span, "gen_ai.retrieval.query.text", query)
+            matches = self._search.search(catalog, query, *rest, **options)
+            span.set_attribute("chordal.search.matches", [match.name for match in matches])
+            instruments.search_time.record(time.monotonic() - start)
+            instruments.search_hits.record(len(matches))
+        return matches
