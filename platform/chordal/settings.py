@@ -1,6 +1,7 @@
 """Settings from the environment, over `.env.sandbox`, over `.env`."""
 
 import os
+from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -111,7 +112,7 @@ def variable(name: str) -> str | None:
 
 def variables() -> dict[str, str]:
     files = [dotenv_values(file, encoding="utf-8-sig") for file in ENV_FILES]
-    sources = (*files, _withheld, os.environ)
+    sources: list[Mapping[str, str | None]] = [*files, _withheld, os.environ]
     return {name: value for source in sources for name, value in source.items() if value}
 
 

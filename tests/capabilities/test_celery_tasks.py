@@ -57,8 +57,9 @@ WHO = {"tenant": "acme", "context": {"user": {"id": 7}}}
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def cluster(request, tmp_path_factory):
     broker = RedisServer(tmp_path_factory.mktemp("broker")).start()
+    request.addfinalizer(broker.stop)
     files = {"chordal.yaml": PROJECT, "orders.py": ORDERS}
     variables = {"CELERY_BROKER_URL": broker.url, "CLOSED_PORT": str(free_port())}
     with Cluster(tmp_path_factory.mktemp("celery"), files, **variables) as cluster:
@@ -70,7 +71,6 @@ def cluster(tmp_path_factory):
         yield cluster
         cluster.theirs.terminate()  # So that it takes its children with it.
         cluster.theirs.wait()
-    broker.stop()
 
 
 def submit(cluster, prompt, name, fields=WHO, **arguments):
