@@ -10,7 +10,7 @@ from chordal_capabilities.files.ripgrep import Ripgrep
 from chordal_capabilities.workspace import Workspace
 
 MAX_COLUMNS = 300
-_COUNT = re.compile(rb"([^\0]+)\0(\d+)\n")
+_COUNT = re.compile(rb"([^\0]+)\0(\d+)\r?\n")
 _LINE = re.compile(rb"([^\0]+)\0(\d+)([:-])([^\n]*)\n")
 
 
