@@ -115,7 +115,7 @@ def test_no_glob_or_ignore_file_reveals_what_is_hidden(use, glob):
     put("open.py", secret)
     shown = ["open.py"] * (glob in ("*", "**/*", "!x"))
 
-    def named(name, **arguments):
+    def named(name, /, **arguments):
         lines = use(name, **arguments).splitlines()
         return [line.split(":")[0] for line in lines if not line.startswith(("[No", " ", ".rgi"))]
 
