@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from chordal.core.call import Question as Question
     from chordal.core.call import Result as Result
     from chordal.core.capability import Capability as Capability
+    from chordal.core.capability import Coverage as Coverage
     from chordal.core.capability import Definition as Definition
     from chordal.core.capability import Effect as Effect
     from chordal.core.capability import Footprint as Footprint
@@ -35,15 +36,17 @@ if TYPE_CHECKING:
     from chordal.core.signature import schema_of as schema_of
     from chordal.core.signature import with_defaults as with_defaults
     from chordal.core.task import Subtask as Subtask
+    from chordal.documents import Document as Document
     from chordal.interfaces import cli as cli
     from chordal.plugins import Setup as Setup
+    from chordal.project import Project as Project
     from chordal.settings import Settings as Settings
 
 _MODULES = {
     "client": "Client",
     "core.agent": "Agent",
     "core.call": "Call Later Question Result",
-    "core.capability": "Capability Definition Effect Footprint",
+    "core.capability": "Capability Coverage Definition Effect Footprint",
     "core.decorator": "capability",
     "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
     "Interrupted TaskCancelled TaskFailed Unavailable",
@@ -55,7 +58,9 @@ _MODULES = {
     "core.record": "Record",
     "core.task": "Subtask",
     "core.signature": "schema_of with_defaults",
+    "documents": "Document",
     "plugins": "Setup",
+    "project": "Project",
     "settings": "Settings",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from chordal.core.agent import Agent
-from chordal.core.capability import PAGER, Definition
+from chordal.core.capability import PAGER, Coverage, Definition
 from chordal.core.hook_options import HookSpec
 from chordal.core.policy import AgentPolicy, Policy, Rule, Ruling
 from chordal.core.record import Record
@@ -50,7 +50,7 @@ class Bounds(Record):
         project: Policy,
         definition: Definition,
         opinion: bool | str | None = None,
-        covers: Callable[[str], bool] = lambda _: False,
+        covers: Callable[[str], Coverage] = lambda _: False,
     ) -> Ruling:
         """The strictest of what the project and each agent say."""
         if self.only and not self.lists(definition.name):

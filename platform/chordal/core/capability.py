@@ -14,6 +14,9 @@ from chordal.core.call import Arguments, Call
 from chordal.core.record import Record
 
 Effect = Literal["read", "write", "external"]
+Coverage = bool | Literal["partly", "perhaps"]
+"""How far a rule's text covers a call. An allow rule needs True. "partly" is enough to deny, and
+on "perhaps" a deny rule asks."""
 DEFAULT_POOL = "default"
 DEFAULT_TIMEOUT = 300.0
 PAGER = "read_result"
@@ -100,7 +103,7 @@ class Capability:
     """True or a reason: hold the call. False: run it unasked. None: go by its effect."""
     preview: Callable[[Call, Arguments], str] | None = None
     """What the approver sees besides the arguments, such as a diff."""
-    covers: Callable[[str, Arguments], bool] | None = None
+    covers: Callable[[str, Arguments], Coverage] | None = None
     """Whether the text in a policy rule such as `run_command(git status)` covers a call."""
     cancel: Callable[[Call], object] | None = None
     """Stops the work behind a `Later` whose task has ended. It may be called more than once."""

@@ -13,7 +13,14 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from chordal.core.call import Arguments, Call
-from chordal.core.capability import DEFAULT_POOL, DEFAULT_TIMEOUT, Capability, Definition, Effect
+from chordal.core.capability import (
+    DEFAULT_POOL,
+    DEFAULT_TIMEOUT,
+    Capability,
+    Coverage,
+    Definition,
+    Effect,
+)
 from chordal.core.errors import CallError, InvalidInput
 from chordal.core.record import explain
 
@@ -34,7 +41,7 @@ def capability(
     searchable: bool = ...,
     ask: Callable[..., bool | str | None] | None = ...,
     preview: Callable[..., str] | None = ...,
-    covers: Callable[..., bool] | None = ...,
+    covers: Callable[..., Coverage] | None = ...,
     touches: Callable[..., Any] | None = ...,
 ) -> Callable[[Function], Function]: ...
 def capability(
@@ -49,7 +56,7 @@ def capability(
     searchable: bool = True,
     ask: Callable[..., bool | str | None] | None = None,
     preview: Callable[..., str] | None = None,
-    covers: Callable[..., bool] | None = None,
+    covers: Callable[..., Coverage] | None = None,
     touches: Callable[..., Any] | None = None,
 ) -> Any:
     """Let models call a function. It stays an ordinary function for everyone else.

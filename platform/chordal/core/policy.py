@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from chordal.core.capability import Capability, Definition
+from chordal.core.capability import Capability, Coverage, Definition
 from chordal.core.record import Record
 
 _RULE = r"^([^()]+)(?:\((.+)\))?$"
@@ -44,21 +44,23 @@ class Policy(Record):
         self,
         definition: Definition,
         opinion: bool | str | None = None,
-        covers: Callable[[str], bool] = lambda _: False,
+        covers: Callable[[str], Coverage] = lambda _: False,
     ) -> Ruling:
         """Deny beats ask, and ask beats allow. `opinion` is what the capability's `ask` said."""
         name = definition.name
-        if rule := _matching(self.deny, name, covers):
+        if rule := _matching(self.deny, name, lambda text: covers(text) in (True, "partly")):
             return Ruling("deny", f"the policy denies {rule}")
         if rule := _matching(self.ask, name, covers):
             return Ruling("ask", f"the policy asks for {rule}")
+        if rule := _matching(self.deny, name, covers):
+            return Ruling("ask", f"the policy denies {rule}, which may apply")
         if opinion:
             reason = opinion if isinstance(opinion, str) else f"{name} asks for these arguments"
             return Ruling("ask", reason)
         if (
             opinion is False
             or definition.effect in _UNASKED[self.autonomy]
-            or _matching(self.allow, name, covers)
+            or _matching(self.allow, name, lambda text: covers(text) is True)
         ):
             return Ruling("allow")
         return Ruling("ask", f"its effect is {definition.effect} and autonomy is {self.autonomy}")
@@ -94,7 +96,7 @@ class AgentPolicy(Record):
         return Policy(allow=("*",), ask=self.ask, deny=self.deny)
 
 
-def _matching(rules: tuple[str, ...], name: str, covers: Callable[[str], bool]) -> str | None:
+def _matching(rules: tuple[str, ...], name: str, covers: Callable[[str], Coverage]) -> str | None:
     for rule in rules:
         match = re.match(_RULE, rule)
         if match and fnmatchcase(name, match[1].strip()) and (not match[2] or covers(match[2])):

@@ -66,7 +66,7 @@ class Vetting:
             self._policy,
             capability.definition,
             spec.must_ask or opinion,
-            lambda text: bool(covers and covers(text, arguments)),
+            lambda text: covers(text, arguments) if covers else False,
         )
 
     def review(self, capability: Capability, spec: CallSpec, call: Call) -> Review:
