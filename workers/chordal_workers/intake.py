@@ -13,6 +13,8 @@ from chordal_workers.pool import Job, Threads
 
 FRESH_SECONDS = 5
 """A working intake hears from Redis several times a second, even when it has no room."""
+MAX_FAILURES = 5
+"""How often a message whose handling raises is tried, a second apart."""
 logger = logging.getLogger(__name__)
 
 
@@ -28,6 +30,8 @@ class Intake:
         self._open = self.closing = False
         self._mine: Counter[bytes] = Counter()
         self._count = 0
+        self._failures: Counter[int] = Counter()
+        self._breaks, self._lineage = delivery.link.breaks, delivery.lineage().id
         self._handled: SimpleQueue[bytes] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=f"intake {queue}", daemon=True)
 
@@ -75,8 +79,13 @@ class Intake:
             acks.append(self._handled.get())
 
     def _take(self, acks: list[bytes], wait: bool) -> bool:
+        # Redis's wait is safe only while the last script's lease on our list lasts.
+        wait = wait and time.monotonic() - self.last_answer < 1
         batch = self._delivery.take(self.queue, self._room(acks), acks, wait)
         self.last_answer = time.monotonic()
+        broken = self._breaks != self._delivery.link.breaks
+        if broken:
+            self._after_break()
         self._count -= len(acks)
         while acks:
             message = acks.pop()
@@ -84,12 +93,28 @@ class Intake:
                 self._mine[message] = left
         for message in batch.messages:
             self._start(message)
-        if batch.taken > self._count:  # A reply was lost, with messages that are in our list.
+        if broken or batch.taken > self._count:  # A lost reply leaves its messages in our list.
             for message in (Counter(self._delivery.taken(self.queue)) - self._mine).elements():
                 self._start(message)
         return batch.drained
 
+    def _after_break(self) -> None:
+        """A failover may have undone what we did for a message, which must then come again."""
+        self._breaks, lineage = self._delivery.link.breaks, self._delivery.lineage()
+        if lineage.partial and lineage.id != self._lineage:
+            self._delivery.resend(self.queue, [*self._mine])
+        self._lineage = lineage.id
+
+    def _attempt(self, message: bytes) -> None:
+        try:
+            self._handle(message)
+        except Exception:
+            self._failures[hash(message)] += 1
+            if self._failures[hash(message)] < MAX_FAILURES:
+                self._delivery.resend(self.queue, [message], delay=1)
+            raise
+
     def _start(self, message: bytes) -> None:
-        self._threads.submit(Job(message, self._handle, self._handled.put))
+        self._threads.submit(Job(message, self._attempt, self._handled.put))
         self._mine[message] += 1
         self._count += 1

@@ -16,6 +16,7 @@ from celery.worker.strategy import default
 
 from chordal import wire
 from chordal.core.errors import ChordalError, InvalidInput
+from chordal.ledger.fitness import is_full
 
 Handler = Callable[..., None]
 
@@ -41,6 +42,10 @@ def strategy(task: Any, app: Any, consumer: Any) -> Handler:
             _send(task.worker, wire.TASKS, message, at=0)  # It came to another of our queues.
             return
         if headers.get("eta") and _put_off(task.worker, message):
+            return
+        if task.name == wire.DELIVER and is_full(task.worker.stores.ledger.link):
+            # Celery would fail to send what is attached to the task, and not try again.
+            _send(task.worker, wire.TASKS, message, at=time.time() + 1)
             return
         if (
             shortcut

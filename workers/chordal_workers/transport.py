@@ -6,13 +6,20 @@ loses it; and it redelivers by a timeout, to healthy workers too. Chordal's queu
 """
 
 import json
+import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar
 
+from celery.worker import consumer
 from kombu.transport import TRANSPORT_ALIASES, redis, virtual
 from pydantic_core import from_json
+from redis.exceptions import OutOfMemoryError
 
 from chordal_workers.intake import Intake
+
+logger = logging.getLogger(__name__)
 
 
 class Message(virtual.Message):
@@ -43,16 +50,38 @@ class Channel(redis.Channel):
         if not (intake := Channel.intake_for(queue)):
             return super().basic_consume(queue, no_ack, callback, consumer_tag, **kw)  # type: ignore[no-any-return]
         self._intakes[consumer_tag] = intake
-        return intake.open(lambda stored: callback(Message(read(stored), channel=self)))
+
+        def handle(stored: bytes) -> None:
+            try:
+                message = Message(read(stored), channel=self)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                logger.error("Dropped what is no Celery message from %s: %r", queue, stored[:200])
+            else:
+                callback(message)
+
+        return intake.open(handle)
 
     def basic_cancel(self, consumer_tag: str) -> Any:
         if intake := self._intakes.pop(consumer_tag, None):
             return intake.pause()
         return super().basic_cancel(consumer_tag)
 
+    def _queue_bind(self, *binding: Any) -> None:
+        # A worker must start in a full Redis, to empty it. Our messages need no binding.
+        with suppress(OutOfMemoryError):
+            super()._queue_bind(*binding)
+
 
 class Transport(redis.Transport):
     Channel = Channel
+
+
+class Consumer(consumer.Consumer):
+    def ensure_connected(self, conn: Any) -> Any:
+        """Stock Celery's pauses grow to 30 s, and work would wait that long after an outage."""
+        pauses = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 2}
+        conn.ensure_connection = partial(conn.ensure_connection, **pauses)
+        return super().ensure_connected(conn)
 
 
 def read(stored: bytes) -> Any:

@@ -23,6 +23,7 @@ from chordal.engine.opening import Opening
 from chordal.engine.plans import Plans
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
+from chordal.engine.strays import Strays
 from chordal.engine.turns import Turns
 from chordal.ledger import fitness
 from chordal.ledger.delivery import Delivery
@@ -107,7 +108,8 @@ class Worker:
         archive = Archive(self.settings.archive_url)
         self.cleanup.callback(archive.close)
         archive.migrate()
-        fitness.check_archive(link, archive.identity())
+        self._archive_identity = archive.identity()
+        fitness.check_archive(link, self._archive_identity)
         longest = max((model.timeout for model in self.project.config.models.values()), default=0)
         lifetimes = max(TURN_SECONDS, 3 * longest), self.settings.result_seconds
         self.stores = Stores(self.telemetry.ledger(link, *lifetimes), lambda: archive)
@@ -163,6 +165,7 @@ class Worker:
             raise InvalidInput(f"No capability has pool={min(empty)!r}, so its worker has no work.")
         setup.on_change = publish
         self._publish(pools[0], publish)
+        self.chores.every(2, self.stores.replicas.look)
         self.calls = Calls(self.stores, self.running, setup)
 
     def _publish(self, source: str, publish: Callable[[], None]) -> None:
@@ -192,11 +195,13 @@ class Worker:
         self.chores.every(0.5, archive)
         self.chores.every(1, pulse.keep_alive)
         self.chores.every(2, self._republish)
+        self.chores.every(2, Strays(stores.ledger, self.running, queues, self.due["lost"]).look)
 
     def _republish(self) -> None:
         """In case Redis came back empty."""
         for source, publish in self._publications.items():
             if not self.stores.catalog.has(source):
+                fitness.check_archive(self.stores.ledger.link, self._archive_identity)
                 publish()
 
     def stop_taking(self) -> None:

@@ -59,7 +59,15 @@ class Calls:
         elif ending and not (ending.error and call.stopped.is_set()):
             # The error of a call that was told to stop says nothing of what the call did.
             data = ending.data() | facts | {"seconds": round(time.monotonic() - start, 3)}
-            ledger.finish_call(task_id, Event(journal.RETURNED, step, data))
+            result = Event(journal.RETURNED, step, data)
+            if not ledger.finish_call(task_id, result, claim.token):
+                self._finish_late(task_id, spec, result)
+
+    def _finish_late(self, task_id: str, spec: CallSpec, result: Event) -> None:
+        """Another attempt has the step. After an edit or a failover it may be another call."""
+        _, now = self._stores.queries.step(task_id, result.step) or (None, None)
+        if now and (now.capability, now.arguments) == (spec.capability, spec.arguments):
+            self._stores.ledger.finish_call(task_id, result)
 
     def _cancel_elsewhere(self, task_id: str, step: str, unsaved: Sequence[Event] = ()) -> None:
         """A `Later` comes back even if its task has ended meanwhile: the time to stop its work."""
@@ -147,6 +155,10 @@ class Calls:
                 fields = {"kind": "approval", "reason": ruling.reason, "preview": preview}
                 return Onward(holding(scope, step, spec, definition, self._policy, **fields))
 
+        once = not definition.idempotent and spec.state is None
+        if once and not self._stores.replicas.confirm(claim):
+            call.stopped.set()
+            raise CallError("The call is no longer this worker's to run.")
         value = capability.run(call, spec.arguments)
         if isawaitable(value):
             value = self._await(value, call.stopped)

@@ -48,7 +48,8 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
             reason = f"it timed out after {definition.timeout:g} seconds"
             if definition.effect == "read" or spec.review:
                 data = Result(f"The call failed: {reason}.", error=True).data()
-                return stores.ledger.finish_call(task_id, Event(journal.RETURNED, step, data))
+                stores.ledger.finish_call(task_id, Event(journal.RETURNED, step, data), token)
+                return None
         if cause == "deadline" or not (
             definition.idempotent or spec.review or spec.state is not None
         ):

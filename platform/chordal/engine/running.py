@@ -37,6 +37,9 @@ class Running:
         thread = threading.get_ident()
         return next((s.claim for s in list(self._steps.values()) if s.thread == thread), None)
 
+    def __contains__(self, token: str) -> bool:
+        return token in self._steps
+
     def remove(self, claim: Claim) -> None:
         with self._lock:
             self._steps.pop(claim.token, None)

@@ -14,6 +14,7 @@ from chordal.core.task import Summary, TaskFilter
 from chordal.ledger.catalog import CatalogStore
 from chordal.ledger.due import Due
 from chordal.ledger.queries import Queries
+from chordal.ledger.replicas import Replicas
 from chordal.ledger.transitions import Ledger
 
 
@@ -25,6 +26,7 @@ class Stores:
         self.queries = Queries(ledger.link)
         self.catalog = CatalogStore(ledger.link)
         self.due = Due(ledger.link)
+        self.replicas = Replicas(ledger.link)
         self._open_archive = open_archive
 
     @cached_property

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from chordal.ledger.fitness import server_info
 from chordal.ledger.link import Command, Full, Link, script
 
 PRIORITIES = ("", "\x06\x163", "\x06\x166", "\x06\x169")
@@ -19,9 +20,16 @@ class Batch(NamedTuple):
     drained: bool
 
 
+class Lineage(NamedTuple):
+    id: str
+    """It changes when Redis restarts or a replica takes its place."""
+    partial: bool
+    """Whether this server began from a copy, which may have lacked the latest writes."""
+
+
 class Delivery:
     def __init__(self, link: Link, worker: str) -> None:
-        self._link = link
+        self.link = link
         self._worker = worker
 
     def _taken_key(self, queue: str) -> str:
@@ -33,22 +41,31 @@ class Delivery:
         if wait and room:
             move = ("BLMOVE", queue, self._taken_key(queue), "RIGHT", "LEFT", WAIT_SECONDS)
             try:
-                first, (count, *more) = self._link.pipeline(move, (*head, room - 1, *acks))
+                first, (count, *more) = self.link.pipeline(move, (*head, room - 1, *acks))
             except Full:  # BLMOVE is refused then, but the script is not.
                 time.sleep(WAIT_SECONDS)
             else:
                 return Batch([first, *more] if first else more, count, len(more) < room - 1)
-        count, *messages = self._link(*head, room, *acks)
+        count, *messages = self.link(*head, room, *acks)
         return Batch(messages, count, len(messages) < room)
 
     def taken(self, queue: str) -> list[bytes]:
-        return list(self._link("LRANGE", self._taken_key(queue), 0, -1))
+        return list(self.link("LRANGE", self._taken_key(queue), 0, -1))
+
+    def resend(self, queue: str, messages: Sequence[bytes], delay: float = 0) -> None:
+        at, prefix = int((time.time() + delay) * 1000), f"send|{queue}|".encode()
+        self.link.pipeline(*((*script("due"), prefix + message, at) for message in messages))
+
+    def lineage(self) -> Lineage:
+        info = server_info(self.link)
+        promoted = bool(info.get("master_replid2", "").strip("0"))
+        return Lineage(info["master_replid"], promoted or info["aof_enabled"] == "0")
 
     def renew(self, queues: Sequence[str]) -> None:
-        self._link.run("renew", self._worker, " ".join(queues))
+        self.link.run("renew", self._worker, " ".join(queues))
 
     def leave(self) -> None:
-        self._link("DEL", f"chordal:worker:{self._worker}")
+        self.link("DEL", f"chordal:worker:{self._worker}")
 
 
 def load(link: Link, queue: str) -> dict[str, int]:

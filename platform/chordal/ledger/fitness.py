@@ -6,8 +6,17 @@ from chordal.ledger.link import Link
 
 
 def server_info(link: Link, *section: str) -> dict[str, str]:
-    lines = link("INFO", *section).decode().splitlines()
-    return dict(line.split(":", 1) for line in lines if ":" in line)
+    return parse_info(link("INFO", *section))
+
+
+def parse_info(reply: bytes) -> dict[str, str]:
+    return dict(line.split(":", 1) for line in reply.decode().splitlines() if ":" in line)
+
+
+def is_full(link: Link) -> bool:
+    memory = server_info(link, "memory")
+    used = int(memory["used_memory"]) - int(memory.get("mem_not_counted_for_evict", 0))
+    return 0 < int(memory.get("maxmemory", 0)) <= used
 
 
 def check_server(link: Link) -> list[str]:
@@ -19,6 +28,8 @@ def check_server(link: Link) -> list[str]:
             f"{name} is a Redis Cluster. One script changes a task and its queues together, "
             "which needs all keys on one server. Use a single primary, with replicas if you like."
         )
+    if info["role"] != "master":
+        raise InvalidInput(f"{name} is a replica. Point CHORDAL_REDIS_URL at its primary.")
     if int(info["redis_version"].split(".")[0]) < 7:
         raise InvalidInput(f"{name} is version {info['redis_version']}. Chordal needs 7 or later.")
     if info["maxmemory_policy"] != "noeviction":

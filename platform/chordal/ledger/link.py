@@ -32,16 +32,21 @@ class Full(Unavailable):
     """Redis has reached `maxmemory`."""
 
 
-@cache
-def script(name: str, when_full: bool = True) -> Command:
-    """The start of the command that runs a script. Work that was accepted must be able to end,
-    so scripts run in a full Redis too, unless they bring new work."""
+def source(name: str, when_full: bool = True) -> str:
+    """Work that was accepted must be able to end, so scripts run in a full Redis too, unless
+    they bring new work."""
     folder = files("chordal.ledger") / "scripts"
-    source = f"#!lua{' flags=allow-oom' * when_full}\n" + "".join(
+    return f"#!lua{' flags=allow-oom' * when_full}\n" + "".join(
         (folder / f"{part}.lua").read_text() for part in ("prelude", name)
     )
-    sha = sha1(source.encode(), usedforsecurity=False).hexdigest()
-    _sources[sha] = source
+
+
+@cache
+def script(name: str, when_full: bool = True) -> Command:
+    """The start of the command that runs a script."""
+    text = source(name, when_full)
+    sha = sha1(text.encode(), usedforsecurity=False).hexdigest()
+    _sources[sha] = text
     return ("EVALSHA", sha, 0)
 
 
@@ -73,6 +78,8 @@ class Link:
         """`patience` is how many seconds of outage to sit out before raising `Unavailable`."""
         self.url = url
         self.patience = patience
+        self.breaks = 0
+        """How often a connection has failed. After each, a reply or more may have been lost."""
         self.address = urlsplit(url).netloc.rpartition("@")[2]
         try:
             self.pool = redis.ConnectionPool.from_url(
@@ -96,9 +103,11 @@ class Link:
         while True:
             try:
                 return self._attempt(commands)
-            except redis.AuthenticationError:
-                raise InvalidInput(f"Redis at {self.address} refused the password.") from None
             except (OSError, redis.RedisError) as error:
+                # A password that has worked is waited for like the rest, as during its rotation.
+                if isinstance(error, redis.AuthenticationError) and not self.patience:
+                    raise InvalidInput(f"Redis at {self.address} refused the password.") from None
+                self.breaks += 1
                 self.close()  # The idle connections have most likely gone the same way.
                 problem = f"Can't reach Redis at {self.address}: {str(error).rstrip('.')}."
                 if since is None:
@@ -131,7 +140,7 @@ class Link:
             if not isinstance(reply, hiredis.ReplyError):
                 return reply
             error = str(reply)
-        if error.startswith(_PASSING):
+        if error.startswith(_PASSING) or "with replica instances" in error:  # WAIT's READONLY.
             raise ConnectionError(error)
         if error.startswith("OOM"):
             raise Full(f"Redis at {self.address} is full and takes no new work. Raise maxmemory.")

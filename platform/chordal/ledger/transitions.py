@@ -175,10 +175,13 @@ class Ledger:
         stands = self.link.run("decide", hold.task_id, hold.step, hold.id, fields, *action)
         return Decision.load(stands) if stands else None
 
-    def finish_call(self, task_id: str, result: Event) -> None:
+    def finish_call(self, task_id: str, result: Event, token: str = "") -> bool:
+        """With a token, it is refused unless that is of the step's latest claim."""
         closing = _closing("the call's result came after all")
         events = screen_events(self.secrets, [result])
-        self.link.run("finish_call", task_id, result.step, events, closing)
+        return bool(
+            self.link.run("finish_call", task_id, result.step, events, closing, token) != -1
+        )
 
     def finish(
         self, task_id: str, events: Sequence[Event], status: Status, claim: Claim | None = None
@@ -196,17 +199,20 @@ class Ledger:
         self.link("DEL", f"chordal:revoked:{task_id}")
 
     def set_status(self, status: Status) -> None:
-        self.link.pipeline(
-            ("SET", status.key, status.value, "EX", self._keep_seconds),
-            ("PUBLISH", status.key, status.value),
-        )
+        self.link.run("status", status.key, status.value, self._keep_seconds)
 
     def note(self, task_id: str, event: Event) -> None:
-        self.link.run("note", task_id, screen_events(self.secrets, [event]))
+        events = screen_events(self.secrets, [event])
+        self.link.run("note", task_id, events, event.step, self._token())
 
     def stream(self, task_id: str, event: Event) -> None:
         """Tell whoever listens now, and store nothing."""
         self.link("PUBLISH", events_channel(task_id), b"[0,%b]" % encode([event]))
+
+    def claimed(self, queues: Sequence[str]) -> dict[str, str]:
+        """This worker's claims that stand: by token, `TOKEN|STEP|TASK`."""
+        found = map(bytes.decode, self.link.run("claimed", self.worker, *queues))
+        return {subject.partition("|")[0]: subject for subject in found}
 
     def disowned(self, claims: Sequence[Claim]) -> set[str]:
         """The tokens of the claims that were cancelled, timed out or given to another worker."""

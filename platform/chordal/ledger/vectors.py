@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from hashlib import sha256
 
 import redis
+from redis.exceptions import OutOfMemoryError
 
 from chordal.core.errors import Unavailable
 
@@ -40,6 +41,9 @@ class Vectors:
                     found |= self._make(batch, embed, keep_seconds)
                 if not free and len(found) < len(wanted):
                     time.sleep(POLL_SECONDS)
+        except OutOfMemoryError:  # Nothing can be shared, but accepted tasks must go on.
+            rest = [key for key in wanted if key not in found]
+            found |= dict(zip(rest, embed([wanted[key] for key in rest]), strict=True))
         except redis.RedisError as error:
             raise Unavailable(f"Redis failed while sharing embeddings: {error}") from None
         return [found[key] for key in keys]

@@ -100,7 +100,9 @@ class WatchedLedger(Ledger):
             message.call = span, spec
         return claimed
 
-    def finish_call(self, task_id: str, result: Event, *rest: Any, **options: Any) -> None:
+    def finish_call(self, task_id: str, result: Event, *rest: Any, **options: Any) -> bool:
+        if not super().finish_call(task_id, result, *rest, **options):
+            return False
         if (message := _handling.get()) and message.call and "seconds" in result.data:
             (span, spec), data = message.call, result.data
             labels = {"gen_ai.tool.name": spec.capability}
@@ -109,7 +111,7 @@ class WatchedLedger(Ledger):
                 instruments.fail(span, "CallError", data["content"])
                 labels["error.type"] = "CallError"
             instruments.call_time.record(data["seconds"], labels)
-        super().finish_call(task_id, result, *rest, **options)
+        return True
 
 
 def _waited(queue: str, since: float) -> None:

@@ -3,7 +3,7 @@
 --
 -- chordal:task:ID      hash    scope, tenant, agent, bonds; deliver (a message for the end); finished;
 --                              step:S (state, queue, timeout, deadline, worker, token, hold, paused),
---                              call:S, hold:S (on its way to be parked), held:HOLD;
+--                              call:S, hold:S (on its way to be parked), held:HOLD, noted:S;
 --                              the open chord: members (a count), body, body_step and sent (a time);
 --                              in a pause: paused (a count of steps), left (of its time limit);
 --                              child:ID for each subtask; of a subtask, wake and wake_queue

@@ -14,9 +14,10 @@ for _, priority in ipairs({'', '\006\0223', '\006\0226', '\006\0229'}) do -- As 
 end
 reply[1] = redis.call('LLEN', taken)
 -- The list goes back unless this script keeps running: a worker that is alive but stuck must not
--- sit on messages. What it has claimed stays its own, so their return does no harm.
+-- sit on messages. What it has claimed stays its own, so their return does no harm. An empty
+-- list needs this too, since a worker may die between the BLMOVE that fills it and this script.
 local lease = 'taken|' .. queue .. '|' .. worker
-if reply[1] > 0 and (redis.call('ZSCORE', DUE, lease) or 0) - now < LEASE - 1000 then
+if (redis.call('ZSCORE', DUE, lease) or 0) - now < LEASE - 1000 then
   redis.call('ZADD', DUE, now + LEASE, lease)
 end
 return reply

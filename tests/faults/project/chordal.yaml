@@ -1,0 +1,3 @@
+capabilities: [fault_tools]
+policy:
+  allow: ["pay*"]
