@@ -7,6 +7,7 @@ from contextlib import ExitStack
 SERVING = {
     "up": ("chordal_workers.commands.up:up", "Run the three pools and Flower until stopped."),
     "worker": ("chordal_workers.commands.worker:worker", "Run one worker until stopped."),
+    "doctor": ("chordal_workers.commands.doctor:doctor", "Check that everything is set up."),
     "migrate": (
         "chordal_workers.commands.migrate:migrate",
         "Update the archive's tables and publish the catalog.",

@@ -1,0 +1,103 @@
+"""What `chordal doctor` looks at. A check returns a line, or raises `ChordalError`.
+
+A plug-in adds one as an entry point in `chordal.checks`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+
+from chordal import wire
+from chordal.archive.store import Archive
+from chordal.core.errors import InvalidInput, Unavailable
+from chordal.core.model import ModelRequest, ModelSettings
+from chordal.ledger import delivery, fitness
+from chordal.ledger.link import Link
+from chordal.project import Project
+from chordal.settings import Settings
+from chordal_workers.embedded import join
+
+Check = Callable[[Settings, Project], str]
+PLUGINS = "chordal.checks"
+MODEL_SECONDS = 30
+
+
+class Worry(str):
+    """The line of a check that passed, but found something worth changing."""
+
+
+@contextmanager
+def _link(settings: Settings) -> Iterator[Link]:
+    with ExitStack() as stack:
+        url = settings.redis_url or stack.enter_context(join(settings, workers=False))
+        yield stack.enter_context(closing(Link(url)))
+
+
+def redis(settings: Settings, _project: Project) -> str:
+    with _link(settings) as link:
+        worries = fitness.check_server(link)
+        if fitness.is_full(link):
+            raise Unavailable(
+                f"Redis at {link.address} is full and takes no new work. Raise maxmemory."
+            )
+        info = fitness.server_info(link)
+        served = {queue for queues in delivery.workers(link) for queue in queues}
+    if not settings.redis_url:
+        return f"Embedded, in {settings.home}."
+    if idle := sorted({wire.TASKS, wire.CAPABILITIES, wire.APPROVALS} - served):
+        worries.append(f"No worker consumes {', '.join(idle)}.")
+    line = f"Version {info['redis_version']} at {link.address}"
+    line += f"; replicas: {info['connected_slaves']}."
+    return Worry(" ".join([line, *worries])) if worries else line
+
+
+def archive(settings: Settings, _project: Project) -> str:
+    with closing(Archive(settings.archive_url)) as store:
+        store.migrate()
+        identity, place = store.identity(), str(store.database)
+    try:
+        with _link(settings) as link:
+            if link("EXISTS", "chordal:archive"):  # Binding the two is a worker's business.
+                fitness.check_archive(link, identity)
+    except Unavailable:
+        return Worry(f"At {place}. Without Redis, whether it is the right one is unknown.")
+    return f"At {place}."
+
+
+def index(settings: Settings, project: Project) -> str:
+    from chordal.index.capabilities import open_index
+
+    with closing(open_index(settings, project.config.retrieval)) as opened:
+        kind = "A Qdrant server" if settings.qdrant_url else "Embedded"
+        return f"{kind}, with embeddings of {opened.backend.embedder.size} dimensions."
+
+
+def model(settings: Settings, project: Project) -> str:
+    """Sends one short request: to the default model, or else to the first that the file names."""
+    from chordal.llm.gateway import Gateway
+    from chordal.llm.local.process import repository
+
+    entries = project.config.models
+    named = [*filter(None, (settings.model, *(agent.model for agent in project.agents))), *entries]
+    brief = {
+        name: (entries.get(name) or ModelSettings()).replace(timeout=MODEL_SECONDS)
+        for name in named
+    }
+    with closing(Gateway(settings, brief)) as gateway:
+        name, *_ = [gateway.resolve(name) for name in named] or [gateway.resolve(None)]
+        if not brief[name].base_url and repository(brief[name].model or name):
+            if not find_spec("mistralrs"):
+                raise InvalidInput("A local model needs an extra: pip install 'chordal[local]'.")
+            return f"{name} is installed. It was not started, which may take a download."
+        gateway.complete(ModelRequest(name, [{"role": "user", "content": "Reply with OK."}]))
+    return f"{name} answers."
+
+
+def all_checks() -> dict[str, Check]:
+    def deferred(load: Callable[[], Check]) -> Check:
+        return lambda settings, project: load()(settings, project)
+
+    plugins = sorted(entry_points(group=PLUGINS), key=lambda plugin: plugin.name)
+    own: dict[str, Check] = {"redis": redis, "archive": archive, "index": index, "model": model}
+    return own | {plugin.name: deferred(plugin.load) for plugin in plugins}
