@@ -59,11 +59,13 @@ def test_queued_tasks_are_forgotten_with_no_worker_and_old_ones_expire(tmp_path,
         assert client.forget(unique).cancelled == 2
         assert not files_with(cluster, unique)
 
-        cluster.start_as_one()
+        cluster.start("tasks")
+        client.result(spared, 90)
+        assert 0 < link("TTL", f"celery-task-meta-{spared}") <= 600
+        cluster.start("approvals")
         until(lambda: client.stores.archive.since(0, 9)[-1][1] == (spared,))
         assert not link("EXISTS", f"celery-task-meta-{spared}")
         assert len(cluster.model.requests) == 1
         listed = cluster.celery.send_task("chordal.list_holds", queue="chordal.approvals")
         listed.get(90)
-        for key in (f"celery-task-meta-{listed.id}", f"chordal:done:{spared}"):
-            assert 0 < link("TTL", key) <= 600
+        assert 0 < link("TTL", f"celery-task-meta-{listed.id}") <= 600

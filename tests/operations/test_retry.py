@@ -92,3 +92,20 @@ def test_a_fork_takes_a_turn_anew_and_leaves_its_origin_alone(cluster, runs, uni
     assert client.result(first["id"]) == first
     with pytest.raises(InvalidInput, match="turns 1 to 3, not 4"):
         client.retry(first["id"], from_turn=4)
+
+
+def test_a_plans_retry_runs_only_the_calls_that_failed_or_never_ran(cluster, runs, unique):
+    client = cluster.client
+    plan = [
+        {"capability": "send_mail", "arguments": {"to": "a"}},
+        {"capability": "read_file", "arguments": {"path": unique}, "after": ["1"]},
+        {"capability": "send_mail", "arguments": {"to": "b"}, "after": ["2"]},
+    ]
+    first = client.submit_plan(plan)
+    with pytest.raises(TaskFailed, match="Not run: 3"):
+        client.result(first, 90)
+    (cluster.project / unique).write_text("here now")
+    second = client.retry(first)
+    output = client.result(second, 90)["output"]
+    assert (output["1"], output["3"]) == ("sent to a", "sent to b")
+    assert [run["to"] for run in runs(first, second)] == ["a", "b"]

@@ -116,8 +116,34 @@ def test_embedded_pools_export_before_they_end_with_content_when_asked(
 def test_with_no_exporter_nothing_is_imported_or_wrapped(tmp_path):
     code = """
 import sys
+import redis  # It imports part of the SDK by itself, wherever that is installed.
+before = set(sys.modules)
 from chordal_workers import celery_app, telemetry
 assert type(telemetry.start(None)) is telemetry.Telemetry
-assert not [name for name in sys.modules if name.startswith("opentelemetry")]
+assert not [name for name in sys.modules.keys() - before if name.startswith("opentelemetry")]
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_subtask_is_in_its_parents_trace(cluster, collector, unique):
+    task = cluster.submit(unique, call("clerk", prompt="Say hello."), capabilities=["clerk"])
+    parent = until(lambda: collector.root(task))
+    child = until(lambda: collector.root(cluster.client.task(task).subtasks["1.0"]))
+    (above,) = until(lambda: [span for span in collector.spans if span.id == child.parent])
+    assert (child.trace, above.name) == (parent.trace, "execute_tool clerk")
+
+
+def test_a_search_is_timed_and_its_hits_counted(collector, tmp_path):
+    code = """
+from contextlib import ExitStack
+from types import SimpleNamespace
+from chordal.core.catalog import Catalog, Match
+from chordal_workers import telemetry
+with ExitStack() as cleanup:
+    index = SimpleNamespace(search=lambda *_: [Match("add", 1), Match("book", 0)])
+    telemetry.start(cleanup).search(index).search(Catalog(), "a query", 5, bool)
+"""
+    (tmp_path / ".env").write_text("".join(f"{k}={v}\n" for k, v in collector.environment.items()))
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert collector.points("chordal.search.hits")[0].sum == 2
+    assert collector.points("chordal.search.duration")[0].count == 1

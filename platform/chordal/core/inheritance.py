@@ -47,7 +47,7 @@ def inherited(origin: Progress, turns: int) -> list[Event]:
         return event.step not in again
 
     def copy(event: Event) -> Event:
-        free = {"usage": {}} if "usage" in event.data else {}
+        free: dict[str, object] = {"usage": {}} if "usage" in event.data else {}
         return Event(event.type, event.step, event.data | free | {"inherited": True})
 
     return [copy(each) for each in origin.events if 0 < turn_of(each) <= turns and belongs(each)]

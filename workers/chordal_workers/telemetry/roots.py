@@ -14,6 +14,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -45,7 +46,8 @@ class _Ids(IdGenerator):
 
 def install(provider: TracerProvider) -> None:
     global _provider
-    _provider, provider.id_generator = provider, _Ids(provider.id_generator)
+    _provider = provider
+    provider.id_generator = _Ids(provider.id_generator)  # type: ignore[assignment]
 
 
 def stand_in(task_id: str, submitter: Mapping[str, str]) -> Span:
@@ -54,8 +56,9 @@ def stand_in(task_id: str, submitter: Mapping[str, str]) -> Span:
     parent = trace.get_current_span(context).get_span_context()
     trace_id, span_id = _ids(task_id)
     trace_id = parent.trace_id or trace_id
-    sampled = _provider.sampler.should_sample(context, trace_id, "invoke_agent").decision
-    flags = TraceFlags(TraceFlags.SAMPLED if sampled.is_sampled() else TraceFlags.DEFAULT)
+    decision = _provider.sampler.should_sample(context, trace_id, "invoke_agent").decision
+    sampled = decision is Decision.RECORD_AND_SAMPLE
+    flags = TraceFlags(TraceFlags.SAMPLED if sampled else TraceFlags.DEFAULT)
     return NonRecordingSpan(SpanContext(trace_id, span_id, True, flags, parent.trace_state))
 
 
