@@ -1,0 +1,114 @@
+"""Git, run in the sandbox, since a repository's config can make it run anything."""
+
+import subprocess
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from chordal import Call, CallError
+from chordal_capabilities.sandbox import Sandbox
+
+MAX_LISTING = 20_000_000
+_CONFIG = {
+    "core.hooksPath": "/dev/null",
+    "core.fsmonitor": "false",
+    "core.quotePath": "false",
+    "color.ui": "false",
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+    "safe.directory": "*",
+    "submodule.recurse": "false",
+}
+_NOBODY = {"user.name": "Chordal", "user.email": "chordal@localhost"}
+
+
+class Repository:
+    """Its methods raise `CallError`, in Git's words where Git failed."""
+
+    def __init__(self, sandbox: Sandbox, top: Path, call: Call) -> None:
+        self.top = top
+        self._sandbox = sandbox
+        self._call = call
+        self._data = _data_folders(top, sandbox.root)
+
+    def read(self, *words: str, limit: int | None = None) -> str:
+        """Run Git where it can change nothing."""
+        return self._run(words, [], (), "", limit)
+
+    def change(self, *words: str, unlocked: Collection[Path] = (), input: str = "") -> str:
+        """Run Git where it can change its data, though not its config, and the working tree."""
+        return self._run(words, [self.top], [*self._data, *unlocked], input, None)
+
+    def names(self, verb: str, *words: str) -> list[str]:
+        """The whole of a list that Git can separate by NULs."""
+        return self.read(verb, "-z", *words, limit=MAX_LISTING).split("\0")[:-1]
+
+    def commit_of(self, revision: str) -> str:
+        """So that neither an option nor a file's content can pass for a revision."""
+        if not revision.startswith("-"):
+            found = self.read("rev-parse", "--revs-only", f"{revision}^{{commit}}").strip()
+            if found.isalnum():
+                return found
+        raise CallError(f"{revision!r} is not a branch, tag or commit.")
+
+    def identity(self) -> list[str]:
+        """Options that name the author, where the repository itself doesn't."""
+        own = {line.partition("\n")[0] for line in self.names("config", "--list")}
+        missing = [key for key in _NOBODY if key not in own]
+        return [f for key in missing for f in ("-c", f"{key}={_users(key) or _NOBODY[key]}")]
+
+    def _run(
+        self,
+        words: Collection[str],
+        write: list[Path],
+        unlocked: Collection[Path],
+        input: str,
+        limit: int | None,
+    ) -> str:
+        outside = [self.top, *self._data]
+        outside = [path for path in outside if not path.is_relative_to(self._sandbox.root)]
+        ignored = Path(_users("core.excludesFile") or "~/.config/git/ignore").expanduser()
+        config = _CONFIG | {"core.excludesFile": str(ignored)} if ignored.is_file() else _CONFIG
+        options = [word for key, value in config.items() for word in ("-c", f"{key}={value}")]
+        finished = self._sandbox.run(
+            ["git", *options, *words],
+            self._call,
+            folder=self.top,
+            input=input.encode(),
+            environment={"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"},
+            read=[*outside * (not write), *[ignored] * ignored.is_file()],
+            write=write and {*write, *(p for p in self._data if self.top not in p.parents)},
+            unlocked=unlocked,
+            errors_apart=not write,
+            output_bytes=limit or self._sandbox.settings.output_bytes,
+        )
+        if not finished.ok:
+            raise CallError(finished.result().content)
+        if limit and finished.cut:
+            raise CallError(f"Git listed more than {limit:,} bytes. Give a narrower path.")
+        return finished.output
+
+
+def _data_folders(top: Path, workspace: Path) -> list[Path]:
+    """`.git`, or for a submodule or linked worktree the folders that it points to."""
+    pointer = top / ".git"
+    if pointer.is_dir() and not pointer.is_symlink():
+        return [pointer]
+    with suppress(OSError, ValueError):
+        to = pointer.readlink() if pointer.is_symlink() else pointer.read_text()[len("gitdir:") :]
+        own = (top / str(to).strip()).resolve()
+        if own.is_relative_to(workspace) and not (own / "commondir").exists():
+            return [own]
+        # Anyone can write a pointer, so the other end must point back.
+        if (own / (own / "gitdir").read_text().strip()).resolve() == pointer:
+            return [own.parent.parent, own]
+    raise CallError(f"{pointer} leads to Git data that is missing or outside the workspace.")
+
+
+def _users(key: str) -> str:
+    """From the user's own config, which the sandbox doesn't show, and no repository's."""
+    command = ["git", "config", "--global", "--includes", "--get", key]
+    try:
+        return subprocess.run(command, cwd="/", capture_output=True, text=True).stdout.strip()
+    except FileNotFoundError:
+        raise CallError("Git is not installed where the capability worker runs.") from None

@@ -1,0 +1,87 @@
+"""The built-ins that run commands and Python in the sandbox."""
+
+import shutil
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from chordal import Call, CallError, Project, Result, Settings, Setup, capability
+from chordal_capabilities.sandbox.rules import coverage
+from chordal_capabilities.sandbox.sandbox import Finished as Finished
+from chordal_capabilities.sandbox.sandbox import Sandbox as Sandbox
+from chordal_capabilities.sandbox.sandbox import backend
+from chordal_capabilities.sandbox.settings import MAX_SECONDS, SandboxSettings
+from chordal_capabilities.sandbox.settings import Host as Host
+
+if TYPE_CHECKING:
+    from chordal_capabilities.sandbox.proxy import Proxy
+
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+
+
+def load(setup: Setup) -> None:
+    sandbox = Sandbox.of(setup)
+    limit = sandbox.settings.seconds
+    sandbox.proxy = _proxy(setup.project, sandbox.settings)
+
+    def ready(call: Call, **_: object) -> None:
+        """Nobody is asked to approve what can't run."""
+        backend(sandbox.settings.backend)
+
+    def run(words: list[str], call: Call, seconds: float | None, input: str = "") -> Result:
+        seconds = min(seconds or limit, limit)
+        data = input.encode()
+        return sandbox.run(words, call, input=data, proxy=sandbox.proxy, seconds=seconds).result()
+
+    @capability(
+        timeout=sandbox.timeout,
+        ask=ready,
+        covers=lambda rule, command, **_: coverage(rule, command),
+    )
+    def run_command(command: str, call: Call, seconds: Seconds | None = None) -> Result:
+        """Run a shell command in a sandbox, in the workspace, and return its output. Use it to
+        execute programs and scripts, build code and run tests. Nothing keeps running afterwards.
+
+        Args:
+            command: A command line for bash.
+            seconds: Stop it after this long, if that is sooner than the sandbox's limit.
+        """
+        shell = shutil.which("bash", path="/usr/bin:/bin") or "/bin/sh"
+        return run([shell, "-c", "--", command], call, seconds)
+
+    @capability(timeout=sandbox.timeout, ask=ready)
+    def run_python(code: str, call: Call, seconds: Seconds | None = None) -> Result:
+        """Run Python code in a sandbox, in the workspace, and return what it prints. Use it to
+        calculate, and to analyse or convert data.
+
+        Args:
+            code: A whole script. No variables are kept between calls.
+            seconds: Stop it after this long, if that is sooner than the sandbox's limit.
+        """
+        return run([sys.executable, "-"], call, seconds, code)
+
+    setup.provide("the built-in sandbox", [run_command, run_python])
+
+
+def _proxy(project: Project, settings: SandboxSettings) -> "Proxy | None":
+    if not settings.hosts:
+        return None
+    from chordal_capabilities.sandbox.proxy import Proxy
+
+    def filled(name: str, host: Host) -> Host:
+        keys = ("sandbox", "hosts", name)
+        headers = {key: project.expand(text, *keys).strip() for key, text in host.headers.items()}
+        return host.replace(headers=headers)
+
+    return Proxy({name: filled(name, host) for name, host in settings.hosts.items()})
+
+
+def check(settings: Settings, project: Project) -> str:
+    """For `chordal doctor`: runs a command as an agent would."""
+    setup = Setup(settings, project)
+    with setup.cleanup:
+        sandbox = Sandbox.of(setup)
+        if not (finished := sandbox.run(["true"])).ok:
+            raise CallError(f"The sandbox can't run a command: {finished.result().content}")
+        return f"commands run under {backend(sandbox.settings.backend).name}"

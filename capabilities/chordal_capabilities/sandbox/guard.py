@@ -1,0 +1,263 @@
+"""The workspace's hidden and protected paths, as they apply to a command.
+
+What exists can be fenced off before the command starts. What doesn't exist yet can't, so that is
+looked for when the command has ended, and set aside.
+"""
+
+import os
+import stat
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from secrets import token_hex
+from threading import Lock
+
+from chordal import Setup
+from chordal_capabilities.changes import Change, Changes
+from chordal_capabilities.imports import importable, imported_places, may_matter
+from chordal_capabilities.workspace import HIDDEN_NAME, Workspace, holds_private_key
+
+REFUSED = ".refused"
+_NAMES = (".git", "chordal.yaml")
+_CACHE = "__pycache__"
+# The parts of a repository that say what Git runs, or where it looks for those.
+_GIT_RULES = ("config", "config.worktree", "commondir", "gitdir", "hooks", "modules", "worktrees")
+
+
+@dataclass
+class Fence:
+    hidden: list[Path] = field(default_factory=list)
+    protected: list[Path] = field(default_factory=list)
+    links: list[Path] = field(default_factory=list)
+    """Hidden or protected too, but nothing can be mounted on a link. They are put back."""
+    refused: list[str] = field(default_factory=list)
+    """What the command made and must not have. Known when it has ended."""
+
+
+class Guard:
+    def __init__(self, setup: Setup) -> None:
+        self._workspace = Workspace(setup)
+        self._root = self._workspace.root
+        self._project = setup.project.folder
+        self._unseen = {str(setup.settings.home), os.path.realpath(sys.prefix)}
+        self._cleanup = setup.cleanup.enter_context(ExitStack())
+        self.changes = Changes(self._root, self._skips)
+        self._cleanup.callback(self.changes.close)
+        self._news: Callable[[], dict[str, Change]] | None = None
+        self._hidden: set[str] = set()
+        self._named: set[str] = set()
+        self._imported: tuple[int, list[Path]] = (0, [])
+        self._links: dict[Path, Path] = {}
+        self._running = 0
+        self._lock = Lock()
+
+    @contextmanager
+    def fence(
+        self, unlocked: Collection[Path], seen: Collection[Path], writable: Collection[Path]
+    ) -> Iterator[Fence]:
+        """For the time of one command. An unlocked `.git` keeps its config and hooks protected."""
+        hidden = self._secrets()
+        if not _overlap([self._root], seen):
+            yield Fence(_overlap(hidden, seen), _overlap(_git_rules(unlocked), writable))
+            return
+        with self._lock:
+            hidden, protected = self._survey(hidden)
+            if not self._running:  # Or else a link might be the work of another command.
+                self._links = {
+                    path: path.readlink()
+                    for path in (*hidden, *protected, *self._workspace.declared_places())
+                    if self._root in path.parents and path.is_symlink()
+                }
+            links = {link: to for link, to in self._links.items() if link not in unlocked}
+            self._running += 1
+        try:
+            if not writable:
+                yield Fence(_overlap(hidden, seen))
+                return
+            protected += [*self._workspace.protected_places(), *map(_real, links.keys() - hidden)]
+            protected = [path for path in protected if not _opened(path, unlocked)]
+            protected += _git_rules(unlocked)
+            absent = [
+                path
+                for path in protected
+                if not os.path.lexists(path) and any(top in path.parents for top in writable)
+            ]
+            fence = Fence(_overlap(hidden, seen), _overlap(protected, writable), [*links])
+            with self.changes.follow() as changes:
+                try:
+                    yield fence
+                finally:
+                    settled = {*fence.hidden, *fence.protected, *links, *unlocked}
+                    made = self._readable(changes)
+                    fence.refused = self._sweep(made, writable, settled, absent, links)
+        finally:
+            with self._lock:
+                self._running -= 1
+
+    def locked(self, paths: Collection[Path]) -> list[Path]:
+        """Those that a command could not write, unless they were unlocked."""
+        with self._lock:
+            _, protected = self._survey(self._secrets())
+        places = {*protected, *self._workspace.protected_places()}
+        found = {*importable(paths, self._project)}
+        return [
+            path
+            for path in paths
+            if path in found
+            or not places.isdisjoint((path, *path.parents))
+            or path.name.casefold() in _NAMES
+        ]
+
+    def _secrets(self) -> list[Path]:
+        return [place for place in self._workspace.secret_places() if place.exists()]
+
+    def _skips(self, folder: str) -> bool:
+        name = folder.rpartition("/")[2]
+        return name.casefold() == ".git" or folder in self._unseen or _hides(name)
+
+    def _survey(self, secrets: list[Path]) -> tuple[list[Path], list[Path]]:
+        """The paths that are hidden, and those protected for their name or as Python modules."""
+        self._news = self._news or self._cleanup.enter_context(self.changes.follow(everything=True))
+        inodes = {place.stat().st_ino for place in secrets}
+        modules, imported = self._imported
+        for path, (_, entry) in self._news().items():
+            name = path.rpartition("/")[2]
+            self._hidden.discard(path)
+            self._named.discard(path)
+            if may_matter(name) or (entry and stat.S_ISLNK(entry.mode)):
+                modules = 0
+            if not entry:
+                continue
+            if name.casefold() in _NAMES:
+                self._named.add(path)
+            if (
+                _hides(name)
+                or stat.S_ISSOCK(entry.mode)
+                or (entry.inode in inodes and self._workspace.hides(Path(path)))
+                or (stat.S_ISREG(entry.mode) and entry.size > 64 and holds_private_key(path))
+                or (stat.S_ISDIR(entry.mode) and not os.access(path, os.R_OK))
+            ):
+                self._hidden.add(path)
+        if modules != len(sys.modules):
+            imported = imported_places(self._root, self._project)
+            self._imported = len(sys.modules), imported
+        return [*secrets, *map(Path, self._hidden)], [*imported, *map(Path, self._named)]
+
+    def _readable(self, changes: Callable[[], dict[str, Change]]) -> dict[str, Change]:
+        """The changes, also within folders that the command closed to their owner."""
+        found: dict[str, Change] = {}
+        while news := changes():
+            closed = False
+            for path, (before, after) in news.items():
+                found[path] = Change(found[path].before if path in found else before, after)
+                if after and stat.S_ISDIR(after.mode) and after.mode & 0o500 != 0o500:
+                    with suppress(OSError), _opened_folder(Path(path), 0o500):
+                        closed = True
+            if not closed:
+                break
+        return found
+
+    def _sweep(
+        self,
+        changes: dict[str, Change],
+        writable: Collection[Path],
+        settled: set[Path],
+        absent: list[Path],
+        links: dict[Path, Path],
+    ) -> list[str]:
+        made = {
+            Path(path): change
+            for path, change in changes.items()
+            if change.after and REFUSED not in path.rpartition("/")[2]
+            if _CACHE in path.casefold() or _suspect(path.rpartition("/")[2], change.after.mode)
+        }
+        made = {
+            path: change
+            for path, change in made.items()
+            if settled.isdisjoint(way := {path, *path.parents}) and not way.isdisjoint(writable)
+        }
+        new = {path for path, change in made.items() if not change.before}
+        refused = {*importable(made, self._project, new)}
+        for path in made:
+            if _CACHE in (path.name.casefold(), path.parent.name.casefold()):
+                refused.discard(path)
+                with suppress(OSError), _opened_folder(path.parent) as folder:
+                    os.unlink(path.name, dir_fd=folder)  # Python compiles it again.
+            elif path.name.casefold() in _NAMES or (path.name[0] == "." and _hides(path.name)):
+                refused.add(path)
+        for path in absent:
+            # Through a new link, the place would lie wherever the command liked.
+            way = [part for part in reversed(path.parents) if part.is_symlink()]
+            refused.update(way[:1] or filter(os.path.lexists, [path]))
+        broken = {link for link, to in links.items() if not _leads(link, to)}
+        refused.update(filter(os.path.lexists, broken))
+        for path in sorted(refused, reverse=True):
+            with suppress(FileNotFoundError), _opened_folder(path.parent) as folder:
+                taken = os.path.lexists(f"{path}{REFUSED}")
+                name = (
+                    path.name[:50] + REFUSED + f"-{token_hex(4)}" * (taken or len(path.name) > 50)
+                )
+                os.rename(path.name, name, src_dir_fd=folder, dst_dir_fd=folder)
+        for link in broken:
+            with suppress(FileNotFoundError), _opened_folder(link.parent) as folder:
+                os.symlink(links[link], link.name, dir_fd=folder)
+        return [os.path.relpath(path, self._root) for path in sorted(refused | broken)]
+
+
+def _hides(name: str) -> bool:
+    return bool(HIDDEN_NAME.fullmatch(name))
+
+
+def _suspect(name: str, mode: int) -> bool:
+    return name[0] == "." or name.casefold() in _NAMES or may_matter(name) or stat.S_ISLNK(mode)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _leads(link: Path, to: Path) -> bool:
+    return link.is_symlink() and link.readlink() == to
+
+
+def _opened(place: Path, unlocked: Collection[Path]) -> bool:
+    return any(path.is_relative_to(place) for path in unlocked)
+
+
+def _git_rules(unlocked: Collection[Path]) -> list[Path]:
+    folders = {folder for path in unlocked for folder in (path, *path.parents)}
+    gits = [git for git in folders if ".git" in str(git) and (git / "HEAD").is_file()]
+    return [git / name for git in gits for name in _GIT_RULES if git / name not in folders]
+
+
+def _overlap(paths: Collection[Path], folders: Collection[Path]) -> list[Path]:
+    """The outermost places that are in both, exist and are no links."""
+    ones, others = [*map(str, paths)], [*map(str, folders)]
+    found = [place for place in ones if _under(place, others)]
+    found += [place for place in others if _under(place, ones)]
+    kept: list[str] = []
+    for place in sorted(found, key=lambda place: place.split("/")):
+        if not _under(place, kept[-1:]) and os.path.exists(place) and not os.path.islink(place):  # noqa: PTH110, PTH114
+            kept.append(place)
+    return [*map(Path, kept)]
+
+
+def _under(place: str, folders: Collection[str]) -> bool:
+    return any(f"{place}/".startswith(f"{folder}/") for folder in folders)
+
+
+@contextmanager
+def _opened_folder(path: Path, rights: int = 0o700) -> Iterator[int]:
+    """Gives its owner these rights. Another command may be running, and swap in a link."""
+    folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
+    try:
+        handle = Path(f"/proc/self/fd/{folder}")
+        if handle.readlink() != path:
+            raise FileNotFoundError(path)
+        if (mode := os.fstat(folder).st_mode) & rights != rights:
+            handle.chmod(mode & 0o7777 | rights)
+        yield folder
+    finally:
+        os.close(folder)

@@ -1,0 +1,161 @@
+"""A script that runs just before a command. It must start quickly, so it imports little.
+
+`listen FD COMMAND...` runs inside bubblewrap. It opens the proxy's port there and hands it out.
+`confine FDS COMMAND...` applies Landlock and seccomp to the command, and stays as its parent.
+"""
+
+import os
+import struct
+import sys
+from _signal import SIG_DFL, SIGKILL, SIGPIPE, SIGXFSZ, signal  # type: ignore[import-not-found]
+from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
+
+_NAMES = "audit socket socketpair connect setsockopt setsid setpgid seccomp prlimit"
+_SHARED = "add_key request_key keyctl shmget shmat msgget msgsnd msgrcv semget semop"
+SYSTEM_CALLS = {
+    "x86_64": (0xC000003E, 41, 53, 42, 54, 112, 109, 317, 302)
+    + (248, 249, 250, 29, 30, 68, 69, 70, 64, 65),
+    "aarch64": (0xC00000B7, 198, 199, 203, 208, 157, 154, 277, 261)
+    + (217, 218, 219, 194, 196, 186, 189, 188, 190, 193),
+}  # fmt: skip  # noqa: RUF005
+_IO_URING_SETUP, _LANDLOCK_RESTRICT_SELF = 425, 446
+_ALLOW, _NOTIFY, _PRETEND, _REFUSE = 0x7FFF0000, 0x7FC00000, 0x50000, 0x50000 | 1
+_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_NUMBER, _ARCHITECTURE, _FIRST, _SECOND = 0, 4, 16, 24
+_RECEIVE, _ADD_DESCRIPTOR = 0xC0502100, 0x40182103
+
+
+def _send(channel: int, descriptor: int) -> None:
+    sender = socket(fileno=channel)
+    sender.sendmsg([b"."], [(SOL_SOCKET, SCM_RIGHTS, struct.pack("i", descriptor))])
+    sender.detach()
+
+
+def _become(command: list[str], port: int | None) -> None:
+    for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY") if port else ():
+        os.environ[name] = f"http://127.0.0.1:{port}"
+    for ignored in (SIGPIPE, SIGXFSZ):  # By Python, and the command would inherit that.
+        signal(ignored, SIG_DFL)
+    os.execv(command[0], command)
+
+
+def listen(channel: int, command: list[str]) -> None:
+    listener = socket()
+    listener.bind(("127.0.0.1", 0))
+    listener.listen(128)
+    _send(channel, listener.fileno())
+    os.close(channel)
+    _become(command, listener.getsockname()[1])
+
+
+def _filter(calls: dict[str, int], proxied: bool) -> bytes:
+    """Landlock judges TCP by port alone, and on most kernels no other sockets. So a command gets
+    none, except that each TCP socket is one that is already connected to the proxy."""
+    Steps = list[tuple[int, int, int, int]]
+
+    def answer(verdict: int) -> Steps:
+        return [(_RETURN, 0, 0, verdict)]
+
+    def when(field: int, value: int, then: Steps, mask: int = 0xFFFFFFFF) -> Steps:
+        return [(_LOAD, 0, 0, field), (_AND, 0, 0, mask), (_IF_EQUAL, 0, len(then), value), *then]
+
+    def on(name: str, then: Steps) -> Steps:
+        return when(_NUMBER, calls[name], then)
+
+    def stream(verdict: int) -> Steps:
+        return when(_SECOND, 1, answer(verdict), mask=0xF)
+
+    refuse = answer(_REFUSE)
+    steps = [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, 0x40000000), *refuse]  # The x32 calls.
+    steps += when(_NUMBER, _IO_URING_SETUP, refuse)
+    for name in _SHARED.split():  # Keys and memory that the worker's user shares.
+        steps += on(name, refuse)
+    steps += on("prlimit", when(_FIRST, 0, answer(_ALLOW)) + refuse)
+    # Nothing leaves the process group, so that one signal ends it all.
+    steps += on("setsid", answer(_PRETEND)) + on("setpgid", answer(_PRETEND))
+    if proxied:
+        steps += on("socket", when(_FIRST, 2, stream(_NOTIFY)))
+        steps += on("connect", answer(_PRETEND)) + on("setsockopt", answer(_PRETEND))
+    steps += on("socket", refuse) + on("socketpair", stream(_ALLOW) + refuse) + answer(_ALLOW)
+    steps = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, calls["audit"]), *refuse, *steps]
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def _restrict(rules: int, proxied: bool) -> int:
+    """Returns the descriptor on which the command's requests for sockets arrive."""
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def checked(result: int) -> int:
+        if result < 0:
+            raise OSError(ctypes.get_errno(), "The sandbox could not be set up")
+        return result
+
+    calls = dict(zip(f"{_NAMES} {_SHARED}".split(), SYSTEM_CALLS[os.uname().machine], strict=True))
+    program = _filter(calls, proxied)
+    steps = ctypes.create_string_buffer(program)
+    checked(libc.prctl(38, 1, 0, 0, 0))  # No new privileges.
+    checked(libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))  # And none of root's.
+    checked(libc.syscall(_LANDLOCK_RESTRICT_SELF, rules, 0))
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
+    return checked(libc.syscall(calls["seccomp"], 1, 8 * proxied, header))
+
+
+def _connect_to_proxy(requests: int, proxy: int) -> None:
+    from fcntl import ioctl
+
+    ours, theirs = socketpair()
+    try:
+        request = bytearray(80)
+        ioctl(requests, _RECEIVE, request)
+        identity, kind = struct.unpack_from("Q32xQ", request)
+        theirs.setblocking(not kind & os.O_NONBLOCK)
+        reply = struct.pack("QIIII", identity, 2, theirs.fileno(), 0, kind & os.O_CLOEXEC)
+        ioctl(requests, _ADD_DESCRIPTOR, bytearray(reply))
+        _send(proxy, ours.fileno())
+    except OSError:
+        pass  # The process that asked has gone.
+    finally:
+        ours.close()
+        theirs.close()
+
+
+def confine(command: list[str], leash: int, rules: int, proxy: int | None = None) -> int:
+    """Ends the command and its children when it exits, or when the worker lets go of the leash."""
+    import ctypes
+    import select
+
+    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # Orphans come to this process.
+    for descriptor in filter(None, (leash, rules, proxy)):
+        os.set_inheritable(descriptor, False)
+    inbox, outbox = socketpair()
+    if not (child := os.fork()):
+        os.setpgid(0, 0)
+        requests = _restrict(rules, bool(proxy))
+        if proxy:
+            _send(outbox.fileno(), requests)
+        _become(command, 3128 if proxy else None)
+    outbox.close()
+    events = select.poll()
+    events.register(leash, select.POLLIN)
+    events.register(os.pidfd_open(child), select.POLLIN)
+    requests = -1
+    for _, _, data in inbox.recvmsg(1, 64)[1]:  # Nothing comes if there is no proxy.
+        events.register(requests := struct.unpack("i", data)[0], select.POLLIN)
+    while events.poll() == [(requests, select.POLLIN)] and proxy:
+        _connect_to_proxy(requests, proxy)
+    os.killpg(child, SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    try:
+        while True:
+            os.wait()
+    except ChildProcessError:
+        return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    mode, numbers, *words = sys.argv[1:]
+    if mode == "listen":
+        listen(int(numbers), words)
+    os._exit(confine(words, *map(int, numbers.split(","))))

@@ -1,0 +1,210 @@
+"""Running a program that nobody has vouched for."""
+
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from threading import Lock
+from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
+
+from chordal import Call, CallError, InvalidInput, Result, Setup
+from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
+from chordal_capabilities.sandbox.cell import Cell
+from chordal_capabilities.sandbox.guard import REFUSED, Guard
+from chordal_capabilities.sandbox.settings import SandboxSettings
+from chordal_capabilities.sandbox.watching import Output, watch
+
+if TYPE_CHECKING:
+    from chordal_capabilities.sandbox.proxy import Proxy
+
+MAX_ARGUMENT_BYTES = 100_000
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_ETC = "alternatives fonts group hosts ld.so.cache localtime mime.types nsswitch.conf os-release"
+_ETC += " passwd ssl/certs ssl/openssl.cnf pki/ca-trust pki/tls/certs ca-certificates"
+_PATH = "/usr/local/bin:/usr/bin:/bin"
+_shared: "WeakKeyDictionary[Setup, Any]" = WeakKeyDictionary()
+_lock = Lock()
+
+
+@dataclass(frozen=True)
+class Finished:
+    code: int
+    output: str
+    errors: str = ""
+    """Empty unless it was asked for apart."""
+    cut: bool = False
+    """Whether the middle of the output is left out."""
+    stopped: str | None = None
+    """Why the command was killed, if it was."""
+    refused: Sequence[str] = ()
+    """The protected paths that it made, which have been set aside."""
+
+    @property
+    def ok(self) -> bool:
+        return not (self.code or self.stopped or self.refused)
+
+    def result(self) -> Result:
+        """For a model."""
+        notes = [self.errors.rstrip("\n")] if self.errors else []
+        if self.stopped:
+            notes.append(f"[The command was stopped: {self.stopped}.]")
+        elif self.code:
+            notes.append(f"[Exit code {self.code}.]")
+        if self.refused:
+            notes.append(
+                f"[A command may not write protected or hidden paths. What it put there now has "
+                f"{REFUSED} after its name: {', '.join(self.refused[:20])}. Use write_file, which "
+                f"asks a person, or another path.]"
+            )
+        text = "\n".join(filter(None, [self.output.rstrip("\n"), *notes])) if notes else self.output
+        return Result(text or "[The command succeeded and printed nothing.]", error=not self.ok)
+
+
+@cache
+def backend(wanted: str) -> Any:
+    """The class that confines commands here. Raises `CallError` if none can."""
+    problems = []
+    if sys.platform != "linux":
+        problems.append("Both kinds need Linux.")
+    elif wanted != "landlock":
+        if not (problem := Bubblewrap.problem()):
+            return Bubblewrap
+        problems.append(f"Bubblewrap: {problem.rstrip('.')}.")
+    if sys.platform == "linux" and wanted != "bubblewrap":
+        from chordal_capabilities.sandbox.landlock import Landlock
+
+        if not (problem := Landlock.problem()):
+            return Landlock
+        problems.append(f"Landlock: {problem}.")
+    raise CallError(
+        f"There is no sandbox here, so no command can run. {' '.join(problems)} Install bubblewrap "
+        f"0.8 or later (`apt install bubblewrap`) and allow user namespaces, or run the capability "
+        f"worker on Linux 6.12 or later, such as in a container."
+    )
+
+
+class Sandbox:
+    """Get it with `Sandbox.of(setup)`. Any thread may use it."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.settings = setup.project.section("sandbox", SandboxSettings) or SandboxSettings()
+        self.root = setup.settings.workspace
+        self.guard = Guard(setup)
+        self.timeout = self.settings.seconds + 120
+        """For a capability that runs one command: time to survey a large workspace too."""
+        self.around: list[Callable[[Call, bool], AbstractContextManager[object]]] = []
+        """Entered for each command that can change the workspace, with whether it is Git."""
+        self.proxy: Proxy | None = None
+        """For the hosts that the project file names. Pass it to `run` to open them."""
+        extra = [(setup.project.folder / Path(name).expanduser()) for name in self.settings.read]
+        for position, path in enumerate(extra):
+            if not path.exists():
+                where = setup.project.where("sandbox", "read", position)
+                raise InvalidInput(f"{where}: {path} does not exist.")
+        wanted = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC.split()), sys.base_prefix, sys.prefix]
+        if (link := Path(sys.executable)).is_symlink():  # It may lead there by another name.
+            wanted.append(str((link.parent / link.readlink()).parent.parent))
+        paths = {Path(os.path.normpath(path)) for path in (*map(Path, wanted), *extra)}
+        paths = {path for path in paths - {Path("/")} if path.exists()}
+        self._readable = sorted(path for path in paths if paths.isdisjoint(path.parents))
+        inherited = [
+            folder
+            for folder in os.environ.get("PATH", "").split(":")
+            if any(Path(folder).is_relative_to(path) for path in self._readable)
+        ]
+        self._environment = {
+            "PATH": ":".join([str(Path(sys.executable).parent), *inherited, _PATH]),
+            "LANG": "C.UTF-8",
+            "TERM": "dumb",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUNBUFFERED": "1",
+        } | self.settings.environment
+
+    @classmethod
+    def of(cls, setup: Setup) -> Self:
+        """The worker's one sandbox, so that the workspace is surveyed once."""
+        with _lock:
+            if setup not in _shared:
+                _shared[setup] = cls(setup)
+                setup.cleanup.callback(_shared.pop, setup)
+            sandbox: Self = _shared[setup]
+            return sandbox
+
+    def run(
+        self,
+        command: Sequence[str],
+        call: Call | None = None,
+        *,
+        folder: Path | None = None,
+        input: bytes = b"",
+        environment: Mapping[str, str] = {},
+        read: Collection[Path] = (),
+        write: Collection[Path] | None = None,
+        unlocked: Collection[Path] = (),
+        workspace: bool = True,
+        proxy: "Proxy | None" = None,
+        errors_apart: bool = False,
+        **limits: float,
+    ) -> Finished:
+        """Run a program to its end. Raises `CallError` if it can't be run safely.
+
+        Args:
+            call: Stops the program when it is stopped.
+            folder: Where it starts: by default in the workspace, or without one in `/usr`.
+            read: Further folders that it may read.
+            write: The folders that it may change, in place of the workspace.
+            unlocked: Protected paths that it may change. A `.git` keeps its config and hooks.
+            workspace: Whether it sees the workspace at all.
+            proxy: Its only way to the network.
+            limits: Any of `seconds`, `memory_mb`, `processes` and `output_bytes`.
+        """
+        if any("\0" in word or len(os.fsencode(word)) > MAX_ARGUMENT_BYTES for word in command):
+            raise CallError(f"A command has at most {MAX_ARGUMENT_BYTES:,} bytes, and no NUL.")
+        confine, call = backend(self.settings.backend), call or Call()
+        settings = self.settings.replace(**limits)
+        writable = [self.root] * workspace if write is None else sorted(write)
+        readable = [
+            *self._readable,
+            *read,
+            *[self.root] * (workspace and self.root not in writable),
+        ]
+        seen = [*readable, *writable]
+        memory = settings.memory_mb << 20
+        # The shell is there for its limits, and for its plain word on a missing program.
+        limited = f'ulimit -c 0; ulimit -d {memory >> 10}; exec "$@"'
+        with ExitStack() as stack:
+            if any(path.is_relative_to(self.root) for path in writable):
+                for watcher in self.around:
+                    stack.enter_context(watcher(call, bool(unlocked)))
+            fence = stack.enter_context(self.guard.fence(unlocked, seen, writable))
+            source = stack.enter_context(os.fdopen(os.memfd_create("input"), "wb+", 0))
+            os.pwrite(source.fileno(), input, 0)
+            outputs = [
+                stack.enter_context(closing(Output(settings.output_bytes)))
+                for _ in range(1 + errors_apart)
+            ]
+            cell = Cell(
+                ["/bin/sh", "-c", limited, "sandbox", *command],
+                folder or (self.root if workspace else Path("/usr")),
+                self._environment | dict(environment),
+                readable,
+                writable,
+                fence.hidden,
+                fence.protected,
+                fence.links,
+                memory,
+                (source.fileno(), outputs[0].writer, outputs[-1].writer),
+                proxy and stack.enter_context(proxy.serving(call)),
+            )
+            confined = confine(cell)
+            stopped = watch(confined, outputs, settings, call.stopped)
+        if fence.refused:
+            call.note("set_aside", {"paths": fence.refused})
+        texts = [output.kept().decode(errors="replace") for output in outputs]
+        errors = texts[1] if errors_apart else ""
+        code = confined.process.returncode
+        return Finished(code, texts[0], errors, outputs[0].cut, stopped, fence.refused)

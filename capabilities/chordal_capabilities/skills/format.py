@@ -1,0 +1,86 @@
+"""SKILL.md: front matter in YAML, then instructions in Markdown."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, StringConstraints, field_validator
+
+from chordal import Document, InvalidInput, Record
+
+FILE = "SKILL.md"
+MAX_BYTES = 200_000
+Name = Annotated[str, Field(pattern=r"^[a-z0-9]+(-[a-z0-9]+)*$", max_length=64)]
+Description = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)
+]
+
+_PARTS = re.compile(r"(\s*---[ \t]*\n.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+# YAML would refuse `description: Set up: hooks`, and cut `description: Fix issue #1` short.
+_PROSE = re.compile(
+    r"^(description|compatibility):[ \t]+([^\s\"'|>#].*(?:\n[ \t]+\S.*)*)", re.MULTILINE
+)
+_TOOL = r"[\w.*-]+(?:\([^()]+\))?"
+
+
+class Front(Record):
+    model_config = ConfigDict(extra="ignore")
+
+    name: Name
+    description: Description
+    allowed_tools: tuple[str, ...] | None = Field(None, alias="allowed-tools")
+    only_by_name: bool = Field(False, alias="disable-model-invocation")
+
+    @field_validator("allowed_tools", mode="before")
+    @classmethod
+    def _split(cls, tools: Any) -> Any:
+        if isinstance(tools, list) and all(isinstance(tool, str) for tool in tools):
+            tools = " ".join(tools)
+        if not isinstance(tools, str):
+            return tools
+        if re.sub(_TOOL, "", tools).strip(" ,\t\n"):
+            raise ValueError("expected names such as `read_file run_command(git status)`")
+        return re.findall(_TOOL, tools)
+
+
+@dataclass(frozen=True)
+class Skill:
+    folder: Path
+    front: Front
+    body: str
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            if not file.is_file() or file.stat().st_size > MAX_BYTES:
+                raise InvalidInput(f"{file}: expected a file of at most {MAX_BYTES:,} bytes")
+            return cls.parse(file.read_text("utf-8-sig"), file)
+        except OSError as error:
+            raise InvalidInput(f"{file}: {error.strerror}") from None
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise InvalidInput(f"{file}, line {line}: not UTF-8 text. Save it so.") from None
+
+    @classmethod
+    def parse(cls, text: str, file: Path) -> Self:
+        if not (parts := _PARTS.match(text)):
+            raise InvalidInput(f"{file}, line 1: expected front matter between two lines of ---")
+        document = Document.parse(_PROSE.sub(_quoted, parts[1]), str(file))
+        for key in document.data if isinstance(document.data, dict) else ():
+            # Other fields are passed over, so a misspelt restriction would be too.
+            plain = re.sub(r"[^a-z]", "", str(key).lower()).removesuffix("s")
+            for known in ("allowed-tools", "disable-model-invocation"):
+                if key != known and plain.endswith(known.replace("-", "").removesuffix("s")):
+                    where = document.where((key,))
+                    raise InvalidInput(f"{where}: unknown field {key!r}. There is only {known}.")
+        return cls(file.parent, document.validate(Front, document.data), parts[2].strip())
+
+
+def _quoted(field: re.Match[str]) -> str:
+    """On as many lines as before, so that errors name the right one."""
+    if re.search(r"\n\s+[\w-]+:\s", field[2]):
+        return field[0]  # More likely a field that is wrongly indented, which YAML will say.
+    text = json.dumps(" ".join(field[2].split()), ensure_ascii=False)
+    return f"{field[1]}: {text}" + "\n" * field[2].count("\n")

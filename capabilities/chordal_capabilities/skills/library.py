@@ -1,0 +1,99 @@
+"""The skills on disk, kept in step with the catalog."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from secrets import token_hex
+from threading import Event, RLock
+
+from chordal import CallError, ChordalError, InvalidInput, Setup
+from chordal_capabilities.skills.format import FILE, Skill
+from chordal_capabilities.skills.restriction import Restriction
+
+POLL_SECONDS = 2
+logger = logging.getLogger(__name__)
+
+
+class Library:
+    def __init__(
+        self, setup: Setup, folders: Sequence[Path], offer: Callable[[Skill], object]
+    ) -> None:
+        """`offer` makes a skill's capability."""
+        self.skills: dict[str, Skill] = {}
+        self.restriction = Restriction(setup)
+        self._setup = setup
+        self._folders = folders
+        self._offer = offer
+        self._versions: dict[Path, int] = {}
+        self._lock = RLock()
+
+    def refresh(self, strict: bool = False) -> None:
+        """Unless strict, a faulty skill is logged and left out, and the others go on working."""
+        with self._lock:
+            versions = {file: _version(file) for file in self._files()}
+            if versions == self._versions:
+                return
+            skills: dict[str, Skill] = {}
+            for file in versions:
+                try:
+                    skill = Skill.read(file)
+                    self._require_free(skill, file, skills)
+                    skills[skill.front.name] = skill
+                except InvalidInput as error:
+                    if strict:
+                        raise
+                    logger.error("A skill is left out. %s", error)
+            fronts = [skill.front for skill in skills.values()]
+            self.restriction.needed |= any(front.allowed_tools is not None for front in fronts)
+            self.restriction.skills, self.skills = set(skills), skills
+            self._setup.provide("the skills", map(self._offer, skills.values()))
+            self._versions = versions
+
+    def follow(self, stopped: Event) -> None:
+        """A person, or another worker on the same volume, may add a skill at any time."""
+        while not stopped.wait(POLL_SECONDS):
+            try:
+                self.refresh()
+            except (ChordalError, OSError) as error:
+                logger.warning("The skills could not be brought up to date. %s", error)
+
+    def place(self, name: str) -> Path:
+        """Where a new skill would go."""
+        folder = self._folders[0] / name
+        if name in self._setup.capabilities or os.path.lexists(folder):
+            raise CallError(f"The name {name!r} is taken. Choose another.")
+        return folder
+
+    def save(self, name: str, files: dict[str, str]) -> None:
+        """The folder appears whole or not at all."""
+        with self._lock:
+            folder = self.place(name)
+            draft = folder.with_name(f".draft-{token_hex(8)}")
+            for path, text in files.items():
+                (draft / path).parent.mkdir(parents=True, exist_ok=True)
+                (draft / path).write_bytes(text.encode())
+            draft.rename(folder)
+            self.refresh()
+
+    def _files(self) -> list[Path]:
+        found = []
+        for folder in self._folders:
+            files = [*folder.glob("*"), *folder.glob("[!.]*/*")]
+            files = [file for file in files if file.name.casefold() == FILE.casefold()]
+            found += sorted(files)
+        return found
+
+    def _require_free(self, skill: Skill, file: Path, others: dict[str, Skill]) -> None:
+        name = skill.front.name
+        if name in others:
+            raise InvalidInput(f"{file}: {others[name].folder} has a skill named {name!r} too.")
+        if name in self._setup.capabilities and name not in self.skills:
+            raise InvalidInput(f"{file}: another capability is named {name!r}. Rename the skill.")
+
+
+def _version(file: Path) -> int:
+    with suppress(OSError):
+        return file.stat().st_ctime_ns
+    return 0

@@ -1,0 +1,62 @@
+"""Plug-ins loaded in the test's own process, and called as a worker calls them."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from chordal import Call, CallError, Result, Settings, Setup
+from chordal.project import Project
+from chordal_capabilities.sandbox.sandbox import backend
+
+
+def put(path, content=""):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def require_sandbox(kind="bubblewrap", *programs):
+    try:
+        backend(kind)
+        if missing := [name for name in programs if not shutil.which(name)]:
+            raise CallError(f"{missing[0]} is not installed")
+    except CallError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+
+
+class Loaded:
+    def __init__(self, *plugins):
+        settings = Settings.load()
+        self.setup = Setup(settings, Project.load(settings))
+        self.notes = []
+        with self.setup.cleanup:
+            for plugin in plugins:
+                plugin.load(self.setup)
+            cleanup = self.setup.cleanup.pop_all()
+        self.setup.cleanup.push(cleanup)
+
+    def call(self, **fields):
+        return Call(note=lambda type, data: self.notes.append((type, data)), **fields)
+
+    def __call__(self, capability, call=None, /, **arguments):
+        """The text that the model would get."""
+        value = self.setup.capabilities[capability].run(call or self.call(), arguments)
+        return value.content if isinstance(value, Result) else value
+
+    def ask(self, capability, /, **arguments):
+        return self.setup.capabilities[capability].ask(self.call(), arguments)
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Loads plug-ins for the project in the working directory, which starts empty."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("CHORDAL_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    loaded = []
+    yield lambda *plugins: loaded.append(Loaded(*plugins)) or loaded[-1]
+    for each in loaded:
+        each.setup.cleanup.close()
