@@ -32,6 +32,7 @@ LOCK_SECONDS = 20
 _WORK = "chordal:checkpoint-work"
 _WORK_SECONDS = 2 * 24 * 3600
 """Longer than any command."""
+_WRITE_SECONDS = 300
 _NAMED_WRITES = 100
 _writing = Lock()
 
@@ -140,13 +141,20 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         self._store(checkpoint, checkpoint.pack())
 
-    def save_write(
+    @contextmanager
+    def writing(
         self, checkpoint: Checkpoint, copies: Mapping[str, bytes], make_room: bool = True
-    ) -> None:
-        """Before the write. `copies` are contents by digest."""
+    ) -> Iterator[None]:
+        """Around a write, so that a command that runs meanwhile doesn't take it for its own.
+        `copies` are contents by digest."""
         wrote = dict(file.mark for file in checkpoint.files)
         work = Work(checkpoint.task, checkpoint.id, wrote if len(wrote) <= _NAMED_WRITES else None)
-        self._store(checkpoint, checkpoint.pack(), work, 0, copies, make_room)
+        self._store(checkpoint, checkpoint.pack(), work, _WRITE_SECONDS, copies, make_room)
+        try:
+            yield
+        finally:
+            clock: Any = self._redis.time()
+            self._redis.zadd(_WORK, {json.dumps(work): clock[0] + clock[1] / 1e6})
 
     def begin(self, checkpoint: Checkpoint, work: Work, seconds: float) -> float:
         """Before a command that runs for at most so long. Returns the time on Redis's clock."""

@@ -5,7 +5,7 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from secrets import token_hex
 from typing import BinaryIO
@@ -15,6 +15,8 @@ from chordal_capabilities.checkpoints import Changed, Checkpoints
 from chordal_capabilities.imports import could_be_imported
 from chordal_capabilities.versions import Version, digest_of, look, same
 
+DRAFT = re.compile(r"\.chordal-[0-9a-f]{16}\.tmp")
+"""The name of a file that is being written."""
 _MAX_PATH = 4096
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
 HIDDEN_NAME = re.compile(
@@ -137,22 +139,25 @@ class Workspace:
             raise CallError(f"Nothing was written: {reason}, and nobody approved this call.")
         with self.checkpoints.alone(call), explained(path):
             data = content() if callable(content) else content
-            if self.checkpoints.cover(call):
-                self._checkpoint(call, target, data)
-            with self.folder(target.parent, make=True) as folder:
+            with (
+                self._recorded(call, target, data),
+                self.folder(target.parent, make=True) as folder,
+            ):
                 replace(folder, target.name, data)
 
-    def _checkpoint(self, call: Call, target: Path, content: bytes) -> None:
+    def _recorded(self, call: Call, target: Path, content: bytes) -> AbstractContextManager[None]:
+        if not self.checkpoints.cover(call):
+            return nullcontext()
         before, old = None, None
         with suppress(FileNotFoundError), self.folder(target.parent) as folder:
             before, old = look(folder, target.name)
         if same(before, after := Version("file", digest=digest_of(content))):
-            return
+            return nullcontext()
         made = [folder for folder in target.parents if not folder.exists()]
         files = [Changed(self.name(folder), None, Version("folder")) for folder in made]
         files.append(Changed(self.name(target), before, after))
         copies = {before.digest: old} if before and old is not None else {}
-        self.checkpoints.save_write(self.checkpoints.new(call, files=files), copies)
+        return self.checkpoints.writing(self.checkpoints.new(call, files=files), copies)
 
     @contextmanager
     def folder(self, path: Path, make: bool = False) -> Iterator[int]:
