@@ -27,6 +27,7 @@ COMMANDS = {
     "deny": (f"{_HERE}.deciding:deny", "Refuse a held call, task or question."),
     "answer": (f"{_HERE}.deciding:answer", "Answer a question or an interrupted call."),
     "cancel": (f"{_HERE}.deciding:cancel", "Cancel a task."),
+    "undo": (f"{_HERE}.undo:undo", "Take back a task's changes to the workspace."),
     "retry": (f"{_HERE}.retry:retry", "Go on from where a task failed, or fork it."),
     "pause": (f"{_HERE}.operating:pause", "Start no more steps of a capability or an agent."),
     "resume": (f"{_HERE}.operating:resume", "End a pause."),

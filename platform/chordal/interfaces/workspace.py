@@ -1,0 +1,90 @@
+"""Acting on the workspace for a person. Only capability workers see it, so each act is a plan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from chordal.client import Client
+from chordal.core import journal
+from chordal.core.call import Result
+from chordal.core.errors import Conflict, InvalidInput, TaskFailed
+from chordal.core.progress import Progress
+
+
+@dataclass(frozen=True)
+class Undone:
+    id: str
+    """The task that did it. Undoing that one brings the changes back."""
+    report: str
+    whole: bool
+    """False if anything was left as it is. The report says what and why."""
+
+
+def undo(client: Client, task_id: str, by: str | None = None) -> Undone:
+    """Undo what a finished task and its subtasks did to the workspace, in this person's name."""
+    plan, fields = _undoing(client, task_id)
+    progress = _carry_out(client, client.submit_plan(plan, **fields), by)
+    (result,) = _results(progress)
+    return Undone(progress.task.id, result.content, not result.error)
+
+
+def preview_undo(client: Client, task_id: str) -> str:
+    plan, fields = _undoing(client, task_id)
+    review = client.submit_plan(plan, dry_run=True, **fields)
+    (call,) = client.result(review)["output"]["calls"]
+    if call["action"] == "deny":
+        raise TaskFailed(f"Undo is not allowed: {call['reason']}.")
+    if not call["preview"]:
+        raise TaskFailed(" ".join(each.content for each in client.task(review).results.values()))
+    return str(call["preview"])
+
+
+def pinned(client: Client, paths: Sequence[str], tenant: str | None = None) -> str:
+    """The files' present text as the model sees pinned files, for a task's `system`."""
+    if not paths:
+        return ""
+    calls = [{"capability": "pin_file", "arguments": {"path": path}} for path in paths]
+    progress = _carry_out(client, client.submit_plan(calls, tenant=tenant), None)
+    if errors := [result.content for result in _results(progress) if result.error]:
+        raise InvalidInput(" ".join(errors))
+    return "\n\n".join(text for _, text in sorted(progress.context.items()))
+
+
+def _undoing(client: Client, task_id: str) -> tuple[dict[str, object], dict[str, Any]]:
+    family = list(_family(client, task_id))
+    for each in family:
+        if not each.outcome:
+            raise Conflict(
+                f"Task {each.task.id} is still {each.state}. Wait for it, or cancel it first."
+            )
+    ids = [each.task.id for each in family]
+    call = {"capability": "undo_task", "arguments": {"tasks": ids}}
+    fields = {"tenant": family[0].task.request.tenant, "context": {"undo": ids}}
+    return {"title": f"Undo task {task_id}", "calls": [call]}, fields
+
+
+def _family(client: Client, task_id: str) -> Iterator[Progress]:
+    yield (progress := client.task(task_id))
+    for child in progress.subtasks.values():
+        yield from _family(client, child)
+
+
+def _carry_out(client: Client, task_id: str, by: str | None) -> Progress:
+    """The person has asked for this very plan, so its hold is approved in their name."""
+    try:
+        for event in client.events(task_id):
+            if event.type == journal.HELD:
+                client.approve(event.data["hold"]["id"], by)
+    except KeyboardInterrupt:
+        client.cancel(task_id, by)
+        raise
+    progress = client.task(task_id)
+    if not _results(progress):
+        raise TaskFailed(progress.outcome and progress.outcome.error)
+    return progress
+
+
+def _results(progress: Progress) -> list[Result]:
+    """Of the calls themselves, without those of their reviews."""
+    steps = [event.step for event in progress.find(journal.CALLED)]
+    return [progress.results[step] for step in steps if step in progress.results]

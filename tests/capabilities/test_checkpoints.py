@@ -1,0 +1,73 @@
+import json
+import os
+import zlib
+
+import pytest
+
+from chordal import Call, CallError, Settings, Setup
+from chordal.project import Project
+from chordal_capabilities import checkpoints, files, undo
+from chordal_capabilities.checkpoints import Checkpoints, Work
+
+
+@pytest.fixture
+def setup(tmp_path, monkeypatch, redis_server):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    settings = Settings.load(redis_url=redis_server.url, home=tmp_path / "home")
+    setup = Setup(settings, Project.load(settings))
+    with setup.cleanup:
+        files.load(setup)
+        undo.load(setup)
+        yield setup
+
+
+def write(setup, task, path, content="new"):
+    setup.capabilities["write_file"].run(Call(task_id=task), {"path": path, "content": content})
+
+
+def undo_task(setup, task):
+    call = Call(task_id="undoing", context={"undo": [task]}, approved_by="ops")
+    return setup.capabilities["undo_task"].run(call, {"tasks": [task]})
+
+
+def test_the_oldest_make_room_and_undo_says_so(setup, monkeypatch):
+    monkeypatch.setattr(checkpoints, "MAX_BYTES", 100_000)
+    root, old = setup.settings.workspace, os.urandom(30_000)
+    for task in "abcdef":
+        (root / task).write_bytes(old)
+        write(setup, task, task)
+    store = Checkpoints(setup)
+    assert [task for task in "abcdef" if store.of([task])[0]] == [*"def"]
+    write(setup, "a", "later")
+    result = undo_task(setup, "a")
+    assert result.error and "dropped to make room" in result.content
+    assert not undo_task(setup, "f").error
+    assert (root / "f").read_bytes() == old
+
+
+def test_a_command_that_lost_its_worker_is_reported(setup):
+    store = Checkpoints(setup)
+    checkpoint = store.new(Call(task_id="a", capability="run_command"), open=True)
+    store.begin(checkpoint, Work("a", checkpoint.id), 60)
+    result = undo_task(setup, "a")
+    assert result.error and "what run_command changed" in result.content
+
+
+def test_the_first_format_is_read_and_a_later_one_refused(setup):
+    root = setup.settings.workspace
+    (root / "made").mkdir()
+    stored = {"format": 1, "task": "a", "tenant": None, "workspace": str(root), "id": "1"}
+    stored |= {"capability": "write_file", "files": [["made", None, ["folder", None, ""], ""]]}
+
+    def undo_stored(**changed):
+        packed = zlib.compress(json.dumps(stored | changed).encode())
+        redis = Checkpoints(setup)._redis
+        redis.hset("chordal:checkpoints:a", mapping={"at:1": packed, "order:1": 1})
+        return undo_task(setup, "a")
+
+    with pytest.raises(CallError, match="has format 2"):
+        undo_stored(format=2)
+    with pytest.raises(CallError, match="made in /elsewhere"):
+        undo_stored(workspace="/elsewhere")
+    assert undo_stored().content == "Removed made/"
