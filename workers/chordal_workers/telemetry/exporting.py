@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from threading import Thread
 from time import time
+from typing import Any
 
 from opentelemetry import metrics, trace
 from opentelemetry.metrics import CallbackOptions, Observation
@@ -21,6 +23,8 @@ from chordal.ledger import delivery
 from chordal_workers.telemetry import Handler, Telemetry, instruments, roots, steps
 from chordal_workers.telemetry.endings import WatchedOutbox
 from chordal_workers.telemetry.requests import WatchedModels, WatchedSearch
+
+FLUSH_SECONDS = 1.5
 
 
 class Exporting(Telemetry):
@@ -48,13 +52,19 @@ def start(cleanup: ExitStack) -> Telemetry:
         _configure()
     traces, meters = trace.get_tracer_provider(), metrics.get_meter_provider()
     assert isinstance(traces, TracerProvider)
-    # A forked pool ends without running `atexit`.
-    cleanup.callback(traces.force_flush)
-    if isinstance(meters, MeterProvider):
-        cleanup.callback(meters.force_flush)
+    cleanup.callback(_flush, [traces, *[meters] * isinstance(meters, MeterProvider)])
     roots.install(traces)
     steps.install()
     return Exporting()
+
+
+def _flush(providers: Sequence[Any]) -> None:
+    """A forked pool ends without running `atexit`, and must not wait long for a mute collector."""
+    threads = [Thread(target=provider.force_flush, daemon=True) for provider in providers]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(FLUSH_SECONDS)
 
 
 def _configure() -> None:
