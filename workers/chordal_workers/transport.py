@@ -7,6 +7,7 @@ loses it; and it redelivers by a timeout, to healthy workers too. Chordal's queu
 
 import json
 import logging
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -66,6 +67,11 @@ class Channel(redis.Channel):
             return intake.pause()
         return super().basic_cancel(consumer_tag)
 
+    def _size(self, queue: str) -> int:
+        """The stock one counts in a transaction, which a full Redis refuses."""
+        with self.conn_or_acquire() as client:
+            return sum(client.llen(self._q_for_pri(queue, step)) for step in self.priority_steps)
+
     def _queue_bind(self, *binding: Any) -> None:
         # A worker must start in a full Redis, to empty it. Our messages need no binding.
         with suppress(OutOfMemoryError):
@@ -94,3 +100,5 @@ def read(stored: bytes) -> Any:
 def install() -> None:
     """By alias, because with `broker_transport=` Flower's broker page breaks."""
     TRANSPORT_ALIASES["redis"] = TRANSPORT_ALIASES["rediss"] = f"{__name__}:Transport"
+    # At each lost connection Celery warns that running tasks will be redelivered. Ours won't.
+    warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced an optional breaking")
