@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from chordal.core.plan import PlannedCall as PlannedCall
     from chordal.core.radius import Radius as Radius
     from chordal.core.record import Record as Record
+    from chordal.core.schedule import Schedule as Schedule
     from chordal.core.signature import schema_of as schema_of
     from chordal.core.signature import with_defaults as with_defaults
     from chordal.core.task import Subtask as Subtask
@@ -56,6 +57,7 @@ _MODULES = {
     "core.plan": "Plan PlannedCall",
     "core.radius": "Radius",
     "core.record": "Record",
+    "core.schedule": "Schedule",
     "core.task": "Subtask",
     "core.signature": "schema_of with_defaults",
     "documents": "Document",

@@ -18,8 +18,9 @@ from chordal.core.journal import Event
 from chordal.core.model import ModelRequest
 from chordal.core.progress import Progress
 from chordal.core.radius import Radius
+from chordal.core.schedule import Standing
 from chordal.core.task import Request, State, Summary, TaskFilter
-from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying
+from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying, schedules
 from chordal.engine.stores import Stores
 from chordal.ledger import delivery, entries
 from chordal.ledger.link import Link
@@ -196,6 +197,10 @@ class Client:
     def forget(self, tenant: str) -> erasure.Forgotten:
         """Cancel a tenant's tasks and erase them everywhere. This can't be undone."""
         return erasure.forget(self.stores, tenant)
+
+    def schedules(self) -> list[Standing]:
+        """Each schedule with its next time and its last task, soonest first."""
+        return schedules.standings(self.stores, self.settings)
 
     def catalog(self) -> Catalog:
         return self.stores.catalog.current()

@@ -17,6 +17,7 @@ from chordal.core.capability import DEFAULT_POOL, Capability
 from chordal.core.decorator import capability_of
 from chordal.core.errors import ChordalError, InvalidInput
 from chordal.core.hook import Hook
+from chordal.core.schedule import Schedule
 from chordal.core.subagent import as_capability
 from chordal.project import PLUGINS, Project
 from chordal.settings import Settings
@@ -32,6 +33,7 @@ class Setup:
         """The pools whose calls this worker runs."""
         self.capabilities: dict[str, Capability] = {}
         self.agents: list[Agent] = []
+        self.schedules: list[Schedule] = []
         self.hooks: list[Hook] = []
         """These see every call."""
         self.protected: list[Path] = [project.file]
@@ -64,6 +66,7 @@ class Setup:
             module = import_user_module(self.project, name, "capabilities", position)
             self.provide(f"module {name}", vars(module).values())
             self.agents += [value for value in vars(module).values() if isinstance(value, Agent)]
+            self.schedules += [v for v in vars(module).values() if isinstance(v, Schedule)]
             # A module can import its neighbours, so its whole package is as good as code.
             top = sys.modules[name.partition(".")[0]]
             self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])

@@ -14,6 +14,7 @@ from chordal.core.model import ModelSettings
 from chordal.core.policy import Policy
 from chordal.core.record import Record
 from chordal.core.retrieval import RetrievalSettings
+from chordal.core.schedule import Schedule, ScheduleName
 from chordal.documents import Document
 from chordal.settings import Settings, variable
 
@@ -30,6 +31,7 @@ class Config(Record):
     models: dict[str, ModelSettings] = {}
     policy: Policy = Policy()
     retrieval: RetrievalSettings = RetrievalSettings()
+    schedules: dict[ScheduleName, Schedule] = {}
     secrets: tuple[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], ...] = ()
     """Names of variables whose values are redacted."""
 
@@ -55,7 +57,13 @@ class Project:
             for name in sections.keys() - plugins:
                 problem = unknown("section", str(name), {*Config.model_fields, *plugins})
                 raise InvalidInput(f"{document.where((name,))}: {problem}")
-        return cls(file, document.validate(Config, own), document)
+        config = document.validate(Config, own)
+        for name, schedule in config.schedules.items():
+            level = schedule.autonomy or config.policy.autonomy
+            if schedule.preapproved and level != "scheduled":
+                where = document.where(("schedules", name, "preapproved"))
+                raise InvalidInput(f"{where}: `preapproved` needs `autonomy: scheduled` beside it.")
+        return cls(file, config, document)
 
     @property
     def folder(self) -> Path:
@@ -64,6 +72,10 @@ class Project:
     @property
     def agents(self) -> list[Agent]:
         return [agent.replace(name=name) for name, agent in self.config.agents.items()]
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        return [each.replace(name=name) for name, each in self.config.schedules.items()]
 
     def section(self, name: str, type: type[T]) -> T | None:
         """A plug-in's section, checked against its type, or None if the file has none."""

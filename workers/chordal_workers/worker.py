@@ -15,7 +15,7 @@ from chordal.archive.store import Archive
 from chordal.core.capability import DEFAULT_POOL
 from chordal.core.catalog import Search
 from chordal.core.errors import InvalidInput
-from chordal.engine import erasure, holds, pausing, recovery, subtasks
+from chordal.engine import erasure, holds, pausing, recovery, schedules, subtasks
 from chordal.engine.asking import Asking
 from chordal.engine.calls import Calls
 from chordal.engine.dispatch import Dispatch
@@ -26,6 +26,7 @@ from chordal.engine.stores import Stores
 from chordal.engine.strays import Strays
 from chordal.engine.turns import Turns
 from chordal.ledger import fitness
+from chordal.ledger.catalog import PROJECT
 from chordal.ledger.delivery import Delivery
 from chordal.ledger.gate import Gate
 from chordal.ledger.link import Link
@@ -76,9 +77,7 @@ class Worker:
         self.gate = Gate(ledger.link, self.project.config.models)
         self.chores = chores.Chores()
 
-        self._publish(
-            "agents", lambda: self.stores.catalog.publish("agents", (), self.project.agents)
-        )
+        self._publish(PROJECT, self._publish_project)
         if wire.TASKS in queues:
             self._serve_turns()
         if pools := [wire.pool_of(name) for name in queues if name.startswith(wire.CAPABILITIES)]:
@@ -158,7 +157,8 @@ class Worker:
             for pool in pools:
                 # The default pool lists them all, so that a call can wait for its pool's worker.
                 listed = [each for each in definitions if pool in (DEFAULT_POOL, each.pool)]
-                self.stores.catalog.publish(pool, listed, setup.agents)
+                self.stores.catalog.publish(pool, listed, setup.agents, setup.schedules)
+            schedules.announce(self.stores, setup.schedules)
 
         known = {DEFAULT_POOL, *(each.definition.pool for each in setup.capabilities.values())}
         if empty := set(pools) - known:
@@ -167,6 +167,10 @@ class Worker:
         self._publish(pools[0], publish)
         self.chores.every(2, self.stores.replicas.look)
         self.calls = Calls(self.stores, self.running, setup)
+
+    def _publish_project(self) -> None:
+        self.stores.catalog.publish(PROJECT, (), self.project.agents, self.project.schedules)
+        schedules.announce(self.stores, self.project.schedules)
 
     def _publish(self, source: str, publish: Callable[[], None]) -> None:
         publish()
@@ -181,6 +185,7 @@ class Worker:
             "orphan": partial(subtasks.cancel_orphan, stores),
             "hold": partial(holds.expire, stores),
             "resume": partial(pausing.release, stores),
+            schedules.KIND: partial(schedules.tend, stores, policy),
             user_chords.KIND: partial(user_chords.renew, stores),
         }
         self.telemetry.watch(stores, queues, self.due)

@@ -7,6 +7,7 @@ from typing import Protocol
 from chordal.core.agent import DEFAULT_AGENT, Agent
 from chordal.core.capability import Definition
 from chordal.core.errors import InvalidInput, unknown
+from chordal.core.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Catalog:
     agents: Mapping[str, Agent] = field(default_factory=dict)
     published: bool = False
     """Whether a capability worker has ever started. Until then no name can be called unknown."""
+    schedules: Mapping[str, Schedule] = field(default_factory=dict)
 
     def capability(self, name: str) -> Definition:
         if name not in self.capabilities:

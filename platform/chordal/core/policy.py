@@ -23,7 +23,7 @@ def _well_formed(rule: str) -> str:
 Rule = Annotated[str, AfterValidator(_well_formed)]
 """A name glob, with an optional text that the capability matches: `run_command(git status)`."""
 
-_UNASKED = {"cautious": ("read",), "proactive": ("read", "write")}
+_UNASKED = {"cautious": ("read",), "proactive": ("read", "write"), "scheduled": ("read", "write")}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Ruling:
 
 
 class Policy(Record):
-    autonomy: Literal["cautious", "proactive"] = "cautious"
+    autonomy: Literal["cautious", "proactive", "scheduled"] = "cautious"
+    """`scheduled` is `proactive`, and lets each schedule run what it has pre-approved."""
     allow: tuple[Rule, ...] = ()
     ask: tuple[Rule, ...] = ()
     deny: tuple[Rule, ...] = ()

@@ -130,6 +130,8 @@ class Task(Record):
     team: tuple[Agent, ...] = ()
     """Likewise the agents that `next` names, and theirs."""
     parent: Parent | None = None
+    schedule: str | None = None
+    """The name of the one that submitted it."""
     inherited: Bounds = UNBOUNDED
     """From its parent, or from the schedule that raised it."""
 

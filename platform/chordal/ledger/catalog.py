@@ -9,9 +9,12 @@ from pydantic_core import from_json, to_json
 from chordal.core.agent import Agent
 from chordal.core.capability import DEFAULT_POOL, Definition
 from chordal.core.catalog import Catalog
+from chordal.core.schedule import Schedule
 from chordal.ledger.link import Link
 
 KEY = "chordal:catalog"
+PROJECT = "agents"
+"""The source of what the project file defines."""
 
 
 class CatalogStore:
@@ -21,11 +24,16 @@ class CatalogStore:
         self._definitions: dict[str, Definition] = {}
 
     def publish(
-        self, source: str, definitions: Iterable[Definition], agents: Iterable[Agent] = ()
+        self,
+        source: str,
+        definitions: Iterable[Definition],
+        agents: Iterable[Agent] = (),
+        schedules: Iterable[Schedule] = (),
     ) -> None:
         """Replace what a source offers. A capability pool's source is the pool's name."""
         by_hash = {definition.hash: definition.dump() for definition in definitions}
-        manifest = to_json({"capabilities": [*by_hash], "agents": [*agents]}, exclude_none=True)
+        offers = {"capabilities": [*by_hash], "agents": [*agents], "schedules": [*schedules]}
+        manifest = to_json(offers, exclude_none=True)
         parts = [part for pair in by_hash.items() for part in pair]
         self._link.run("publish", source, manifest, token_hex(8), *parts)
 
@@ -61,7 +69,12 @@ class CatalogStore:
                 # The pool that runs a capability knows best what it is.
                 if definition.pool == source or definition.name not in capabilities:
                     capabilities[definition.name] = definition
-        return Catalog(version, capabilities, agents, published=DEFAULT_POOL in manifests)
+        schedules = _schedules(manifests, DEFAULT_POOL) | _schedules(manifests, PROJECT)
+        return Catalog(version, capabilities, agents, DEFAULT_POOL in manifests, schedules)
+
+    def ready_made(self) -> dict[str, Schedule]:
+        """The schedules from modules and plug-ins."""
+        return _schedules(self._manifests()[1], DEFAULT_POOL)
 
     def definitions(self, hashes: Sequence[str]) -> list[Definition]:
         if missing := [hash for hash in hashes if hash not in self._definitions]:
@@ -73,3 +86,8 @@ class CatalogStore:
 
     def definition(self, hash: str) -> Definition:
         return self.definitions([hash])[0]
+
+
+def _schedules(manifests: dict[str, Any], source: str) -> dict[str, Schedule]:
+    stored = manifests.get(source, {}).get("schedules", ())
+    return {schedule.name: schedule for schedule in map(Schedule.load, stored)}

@@ -28,6 +28,7 @@ COMMANDS = {
     "answer": (f"{_HERE}.deciding:answer", "Answer a question or an interrupted call."),
     "cancel": (f"{_HERE}.deciding:cancel", "Cancel a task."),
     "undo": (f"{_HERE}.undo:undo", "Take back a task's changes to the workspace."),
+    "schedules": (f"{_HERE}.schedules:schedules", "List the schedules and their next times."),
     "retry": (f"{_HERE}.retry:retry", "Go on from where a task failed, or fork it."),
     "pause": (f"{_HERE}.operating:pause", "Start no more steps of a capability or an agent."),
     "resume": (f"{_HERE}.operating:resume", "End a pause."),
