@@ -18,7 +18,7 @@ from chordal_capabilities.sandbox import Host, Sandbox
 from chordal_capabilities.sandbox.proxy import Proxy, Response
 from chordal_capabilities.sandbox.sandbox import backend
 from chordal_workers.testing.cluster import until
-from support.plugins import load, put, require_sandbox  # noqa: F401
+from support.plugins import put, require_sandbox
 
 KEY = "-----BEGIN OPENSSH PRIVATE" + " KEY-----\n" + "b3Bl" * 17
 TOKEN = "token-for-the-test-server"

@@ -1,7 +1,9 @@
 """The built-ins that run commands and Python in the sandbox."""
 
+import os
 import shutil
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
@@ -22,6 +24,9 @@ Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 
 def load(setup: Setup) -> None:
     sandbox = Sandbox.of(setup)
+    # The worker starts bwrap and git by name, outside the sandbox.
+    searched = [Path(folder).resolve() for folder in os.get_exec_path()]
+    setup.protected += [folder for folder in searched if sandbox.root in folder.parents]
     limit = sandbox.settings.seconds
     sandbox.proxy = _proxy(setup.project, sandbox.settings)
 

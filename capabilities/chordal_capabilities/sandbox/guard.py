@@ -5,6 +5,7 @@ looked for when the command has ended, and set aside.
 """
 
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -20,6 +21,7 @@ from chordal_capabilities.imports import importable, imported_places, may_matter
 from chordal_capabilities.workspace import HIDDEN_NAME, Workspace, holds_private_key
 
 REFUSED = ".refused"
+_SET_ASIDE = re.compile(r"\.refused(-[0-9a-f]+)?$")
 _NAMES = (".git", "chordal.yaml")
 _CACHE = "__pycache__"
 # The parts of a repository that say what Git runs, or where it looks for those.
@@ -137,7 +139,7 @@ class Guard:
                 or stat.S_ISSOCK(entry.mode)
                 or (entry.inode in inodes and self._workspace.hides(Path(path)))
                 or (stat.S_ISREG(entry.mode) and entry.size > 64 and holds_private_key(path))
-                or (stat.S_ISDIR(entry.mode) and not os.access(path, os.R_OK))
+                or (stat.S_ISDIR(entry.mode) and _enterable_unseen(path))
             ):
                 self._hidden.add(path)
         if modules != len(sys.modules):
@@ -170,7 +172,7 @@ class Guard:
         made = {
             Path(path): change
             for path, change in changes.items()
-            if change.after and REFUSED not in path.rpartition("/")[2]
+            if change.after and not _SET_ASIDE.search(path)
             if _CACHE in path.casefold() or _suspect(path.rpartition("/")[2], change.after.mode)
         }
         made = {
@@ -189,8 +191,8 @@ class Guard:
                 refused.add(path)
         for path in absent:
             # Through a new link, the place would lie wherever the command liked.
-            way = [part for part in reversed(path.parents) if part.is_symlink()]
-            refused.update(way[:1] or filter(os.path.lexists, [path]))
+            leads = [part for part in reversed(path.parents) if part.is_symlink()]
+            refused.update(leads[:1] or filter(os.path.lexists, [path]))
         broken = {link for link, to in links.items() if not _leads(link, to)}
         refused.update(filter(os.path.lexists, broken))
         for path in sorted(refused, reverse=True):
@@ -208,6 +210,14 @@ class Guard:
 
 def _hides(name: str) -> bool:
     return bool(HIDDEN_NAME.fullmatch(name))
+
+
+def _enterable_unseen(folder: str) -> bool:
+    """Whether a command could get into a folder that the survey can't list."""
+    with suppress(OSError):
+        if not os.access(folder, os.R_OK):
+            return os.access(folder, os.X_OK) or os.lstat(folder).st_uid == os.getuid()
+    return False
 
 
 def _suspect(name: str, mode: int) -> bool:

@@ -13,7 +13,7 @@ from landlockpy.flags import fs_for_abi
 
 from chordal import CallError
 from chordal_capabilities.sandbox.cell import LAUNCHER, Cell
-from chordal_capabilities.sandbox.launcher import SYSTEM_CALLS
+from chordal_capabilities.sandbox.launcher import MACHINES
 
 MIN_ABI = 6
 """The first that keeps a command from signalling the worker."""
@@ -29,7 +29,7 @@ class Landlock:
     def problem() -> str | None:
         if not supported() or abi_version() < MIN_ABI:
             return "it needs Linux 6.12 or later, with Landlock turned on"
-        if (machine := os.uname().machine) not in SYSTEM_CALLS:
+        if (machine := os.uname().machine) not in MACHINES:
             return f"Chordal can't use it on {machine}"
         return None
 

@@ -10,14 +10,29 @@ import sys
 from _signal import SIG_DFL, SIGKILL, SIGPIPE, SIGXFSZ, signal  # type: ignore[import-not-found]
 from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
 
-_NAMES = "audit socket socketpair connect setsockopt setsid setpgid seccomp prlimit"
+MACHINES = ("x86_64", "aarch64")
+_CALLS = {
+    "audit": (0xC000003E, 0xC00000B7),
+    "socket": (41, 198),
+    "socketpair": (53, 199),
+    "connect": (42, 203),
+    "setsockopt": (54, 208),
+    "setsid": (112, 157),
+    "setpgid": (109, 154),
+    "seccomp": (317, 277),
+    "prlimit64": (302, 261),
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "shmget": (29, 194),
+    "shmat": (30, 196),
+    "msgget": (68, 186),
+    "msgsnd": (69, 189),
+    "msgrcv": (70, 188),
+    "semget": (64, 190),
+    "semop": (65, 193),
+}
 _SHARED = "add_key request_key keyctl shmget shmat msgget msgsnd msgrcv semget semop"
-SYSTEM_CALLS = {
-    "x86_64": (0xC000003E, 41, 53, 42, 54, 112, 109, 317, 302)
-    + (248, 249, 250, 29, 30, 68, 69, 70, 64, 65),
-    "aarch64": (0xC00000B7, 198, 199, 203, 208, 157, 154, 277, 261)
-    + (217, 218, 219, 194, 196, 186, 189, 188, 190, 193),
-}  # fmt: skip  # noqa: RUF005
 _IO_URING_SETUP, _LANDLOCK_RESTRICT_SELF = 425, 446
 _ALLOW, _NOTIFY, _PRETEND, _REFUSE = 0x7FFF0000, 0x7FC00000, 0x50000, 0x50000 | 1
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
@@ -70,7 +85,7 @@ def _filter(calls: dict[str, int], proxied: bool) -> bytes:
     steps += when(_NUMBER, _IO_URING_SETUP, refuse)
     for name in _SHARED.split():  # Keys and memory that the worker's user shares.
         steps += on(name, refuse)
-    steps += on("prlimit", when(_FIRST, 0, answer(_ALLOW)) + refuse)
+    steps += on("prlimit64", when(_FIRST, 0, answer(_ALLOW)) + refuse)
     # Nothing leaves the process group, so that one signal ends it all.
     steps += on("setsid", answer(_PRETEND)) + on("setpgid", answer(_PRETEND))
     if proxied:
@@ -92,7 +107,8 @@ def _restrict(rules: int, proxied: bool) -> int:
             raise OSError(ctypes.get_errno(), "The sandbox could not be set up")
         return result
 
-    calls = dict(zip(f"{_NAMES} {_SHARED}".split(), SYSTEM_CALLS[os.uname().machine], strict=True))
+    machine = MACHINES.index(os.uname().machine)
+    calls = {name: numbers[machine] for name, numbers in _CALLS.items()}
     program = _filter(calls, proxied)
     steps = ctypes.create_string_buffer(program)
     checked(libc.prctl(38, 1, 0, 0, 0))  # No new privileges.

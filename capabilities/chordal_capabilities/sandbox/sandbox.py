@@ -187,6 +187,11 @@ class Sandbox:
                 stack.enter_context(closing(Output(settings.output_bytes)))
                 for _ in range(1 + errors_apart)
             ]
+            channel = None
+            if proxy:
+                from chordal_capabilities.sandbox.serving import serving
+
+                channel = stack.enter_context(serving(proxy, call))
             cell = Cell(
                 ["/bin/sh", "-c", limited, "sandbox", *command],
                 folder or (self.root if workspace else Path("/usr")),
@@ -198,7 +203,7 @@ class Sandbox:
                 fence.links,
                 memory,
                 (source.fileno(), outputs[0].writer, outputs[-1].writer),
-                proxy and stack.enter_context(proxy.serving(call)),
+                channel,
             )
             confined = confine(cell)
             stopped = watch(confined, outputs, settings, call.stopped)

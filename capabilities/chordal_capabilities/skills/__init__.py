@@ -110,7 +110,11 @@ def load(setup: Setup) -> None:
 
     @capability(effect="write", ask=ask, preview=preview)
     def save_skill(
-        name: Name, description: Description, instructions: str, call: Call, files: Files = {}
+        name: Name,
+        description: Description,
+        instructions: str,
+        call: Call,
+        files: Files = {},  # noqa: B006
     ) -> str:
         """Save a procedure as a new skill, so that later tasks can find and follow it.
 

@@ -32,12 +32,12 @@ class Restriction(Hook):
             return arguments
         loaded = [event.data for event in call.journal() if event.type == LOADED]
         limits = {data["name"]: data["allowed"] for data in loaded if "allowed" in data}
-        allowed = [rule for rules in limits.values() for rule in rules]
-        if limits and not self._allows(allowed, call.capability, arguments):
-            raise CallError(
-                f"This call is not allowed: with the skill {' and '.join(limits)} loaded, the task "
-                f"may use only: {', '.join(allowed) or 'skills'}."
-            )
+        for skill, allowed in limits.items():
+            if not self._allows([*allowed, "read_result"], call.capability, arguments):
+                raise CallError(
+                    f"This call is not allowed: with the skill {skill} loaded, the task may use "
+                    f"only: {', '.join(allowed) or 'skills'}."
+                )
         return arguments
 
     def _allows(self, rules: Sequence[str], name: str, arguments: dict[str, Any]) -> bool:
