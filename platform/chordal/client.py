@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from importlib.metadata import entry_points
+from threading import Event as Flag
 from typing import Any, Self
 
 from chordal import wire
@@ -132,12 +133,19 @@ class Client:
                     return result
                 _check(deadline, task_id)
 
-    def events(self, task_id: str, after: int = 0, timeout: float | None = None) -> Iterator[Event]:
+    def events(
+        self,
+        task_id: str,
+        after: int = 0,
+        timeout: float | None = None,
+        stopped: Flag | None = None,
+    ) -> Iterator[Event]:
         """The task's journal, less its first `after` events, and then each event as it happens,
-        to the end. Streamed text comes in between; it is not in the journal and doesn't count."""
+        to the end. Streamed text comes in between; it is not in the journal and doesn't count.
+        Another thread can end the wait, within a second, by setting `stopped`."""
         seen, position, deadline = 0, 0, _deadline(timeout)
         with self.stores.queries.listening(entries.events_channel(task_id)) as wait:
-            while True:
+            while not (stopped and stopped.is_set()):
                 if streamed := wait(_slice(deadline)):
                     yield from entries.decode([streamed])
                     continue

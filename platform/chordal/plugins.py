@@ -36,7 +36,7 @@ class Setup:
         self.schedules: list[Schedule] = []
         self.hooks: list[Hook] = []
         """These see every call."""
-        self.protected: list[Path] = [project.file]
+        self.protected: list[Path] = [project.file, *filter(None, [settings.inbox])]
         """Files and folders that change the rules or run outside the sandbox."""
         self.cleanup = ExitStack()
         """Closed when the worker stops."""

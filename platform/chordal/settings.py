@@ -53,6 +53,8 @@ class Settings(BaseSettings):
     home: Path = Field(default_factory=_project_home, description="Embedded state.")
     workspace: Path = Field(default_factory=Path.cwd, description="What built-ins may touch.")
     probes: Path | None = Field(None, description="A folder for a worker's health files.")
+    api_tokens: SecretStr | None = Field(None, description="JSON, from name to bearer token.")
+    inbox: Path | None = Field(None, description="A folder whose files become tasks.")
     result_seconds: int = Field(
         86400, ge=60, le=365 * 86400, description="How long Redis keeps a result."
     )
@@ -61,7 +63,7 @@ class Settings(BaseSettings):
     )
     log_format: Literal["text", "json"] = Field("text", description="Of the workers' logs.")
 
-    @field_validator("config", "home", "workspace", "probes")
+    @field_validator("config", "home", "workspace", "probes", "inbox")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()

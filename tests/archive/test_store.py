@@ -50,7 +50,9 @@ def test_any_json_value_is_stored(archive):
     def check(value):
         name = str(next(numbers))
         odd = {"value": value, "\0": ["a\0b", "\\u0000", "\\\0", 10**40, float("inf")]}
-        hold = decided(name, name, odd, arguments=odd, value=value, note="\0", by="o\0ps")
+        edit = decided(name, name, odd, arguments=odd, note="\0", by="o\0ps")
+        answer = decided(f"{name}?", name, {}, verdict="answered", value=[value])
+        hold = (*edit, *answer)
         task = finished(name, *called("1.0", "\0" * 9000, odd), *hold, prompt="a\0b", error="\0")
         archive.store([task])
         assert archive.task(name) == task

@@ -16,8 +16,9 @@ from chordal.core.errors import Conflict
 from chordal.settings import ENV_FILES, Settings, variable
 from chordal_workers.embedded.membership import Membership, Report
 
-_FREE = {"CHORDAL_MODEL", "CHORDAL_HOME", "CHORDAL_CONFIG", "PATH", "PWD", "TERM", "COLUMNS"}
-"""A task carries its submitter's model, paths are compared resolved, and shells differ anyway."""
+_FREE = {"CHORDAL_MODEL", "CHORDAL_API_TOKENS", "CHORDAL_HOME", "CHORDAL_CONFIG"}
+"""A task carries its submitter's model, no worker checks tokens, and paths are compared in full."""
+_FREE |= {"PATH", "PWD", "TERM", "COLUMNS"}  # Shells differ anyway.
 _VARIABLE = re.compile(rb"\b[A-Z][A-Z0-9_]{2,}\b")
 
 
