@@ -14,7 +14,7 @@ from chordal import wire
 from chordal.core import journal
 from chordal.core.catalog import Catalog
 from chordal.core.history import History
-from chordal.core.hold import Decision, Hold, Verdict
+from chordal.core.hold import Decision, Hold, HoldFilter, Verdict
 from chordal.core.journal import Event
 from chordal.core.model import ModelRequest
 from chordal.core.progress import Progress
@@ -173,7 +173,7 @@ class Client:
 
     def holds(self, **filter: Any) -> list[Hold]:
         """Open holds, oldest first. Takes `task_id`, `tenant`, `offset` and `limit`."""
-        return holds.open_holds(self.stores, holds.HoldFilter.parse(filter, "The filter"))
+        return holds.open_holds(self.stores, HoldFilter.parse(filter, "The filter"))
 
     def hold(self, hold_id: str) -> tuple[Hold, Decision | None]:
         return self.stores.hold(hold_id)

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from chordal import wire
 from chordal.core.errors import ChordalError, InvalidInput
-from chordal.core.hold import Verdict
+from chordal.core.hold import HoldFilter, Verdict
 from chordal.engine import holds, lifecycle
 from chordal_workers import submission
 from chordal_workers.strategy import is_watched
@@ -66,7 +66,7 @@ def register(app: Celery, worker: Worker) -> None:
 
     @task("chordal.list_holds")
     def list_holds(task_id: str | None = None, **filter: Any) -> list[dict[str, Any]]:
-        parsed = holds.HoldFilter.parse({"task_id": task_id, **filter}, "chordal.list_holds")
+        parsed = HoldFilter.parse({"task_id": task_id, **filter}, "chordal.list_holds")
         return [hold.plain() for hold in holds.open_holds(worker.stores, parsed)]
 
     def decision(name: str, verdict: Verdict) -> None:

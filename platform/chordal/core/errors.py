@@ -12,6 +12,10 @@ class InvalidInput(ChordalError):
     """A request, setting or file is wrong."""
 
 
+class Forbidden(InvalidInput):
+    """The one who asks may not do this."""
+
+
 class NotFound(ChordalError):
     """No task or hold has that id."""
 

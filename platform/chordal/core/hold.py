@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 from secrets import token_hex
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import StringConstraints, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from chordal.core.call import MAX_RESULT_CHARS, Arguments
 from chordal.core.radius import Radius
 from chordal.core.record import Record
-from chordal.core.task import Scope
+from chordal.core.task import Name, Scope
 
 Kind = Literal["approval", "question", "interrupted"]
 Verdict = Literal["approved", "denied", "answered", "closed"]
@@ -36,6 +36,9 @@ class Hold(Record):
     """The hash of the capability's definition, which an approval is bound to."""
     radius: Radius | None = None
     """Of a plan: every call, and what it touches."""
+    approvers: tuple[str, ...] = ()
+    """The only ones who may approve or answer it, if there are any. It is kept here so that it
+    also binds a client that has no project file."""
     created_at: datetime
     expires_at: datetime
 
@@ -51,6 +54,13 @@ class Hold(Record):
             expires_at=now + timedelta(seconds=seconds),
             **fields,
         )
+
+
+class HoldFilter(Record):
+    task_id: str | None = None
+    tenant: Name | None = None
+    offset: int = Field(0, ge=0, le=10**9)
+    limit: int = Field(100, gt=0, le=10_000)
 
 
 class Decision(Record):

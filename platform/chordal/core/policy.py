@@ -23,6 +23,8 @@ def _well_formed(rule: str) -> str:
 Rule = Annotated[str, AfterValidator(_well_formed)]
 """A name glob, with an optional text that the capability matches: `run_command(git status)`."""
 
+Approvers = Annotated[tuple[str, ...], Field(min_length=1)]
+
 _UNASKED = {"cautious": ("read",), "proactive": ("read", "write"), "scheduled": ("read", "write")}
 
 
@@ -40,6 +42,8 @@ class Policy(Record):
     deny: tuple[Rule, ...] = ()
     hold_seconds: float = Field(7 * 24 * 3600, gt=0, le=10 * 365 * 24 * 3600)
     """How long a hold waits for a person before it is denied."""
+    approvers: dict[Annotated[str, Field(pattern=r"^[^()]+$")], Approvers] = {}
+    """By name glob: the only ones who may let such a call run."""
 
     def rule(
         self,
@@ -65,6 +69,19 @@ class Policy(Record):
         ):
             return Ruling("allow")
         return Ruling("ask", f"its effect is {definition.effect} and autonomy is {self.autonomy}")
+
+    def approvers_of(self, name: str | None) -> tuple[str, ...]:
+        """Empty if anyone may approve. The name itself beats a glob, and a longer glob a shorter.
+        Only `*` applies to a whole task, which has no name."""
+        globs = [glob for glob in self.approvers if fnmatchcase(name or "", glob)]
+        closest = max(globs, key=lambda glob: (glob == name, len(glob)), default=None)
+        return self.approvers[closest] if closest else ()
+
+    def approvers_of_plan(self, asking: Collection[str]) -> tuple[str, ...]:
+        """Those who may approve all of these capabilities or, if nobody may, some of them."""
+        lists = [*filter(None, map(self.approvers_of, asking or [None]))]
+        some = tuple(dict.fromkeys(name for names in lists for name in names))
+        return tuple(name for name in some if all(name in names for names in lists)) or some
 
     def idle_rules(self, capabilities: Collection[Capability]) -> Iterator[tuple[str, int]]:
         """The list and position of each rule with a text that its capabilities can't match."""

@@ -44,6 +44,8 @@ def holding(
 ) -> Route:
     """The route of a call that must wait for a person."""
     call = {"capability": spec.capability, "arguments": spec.arguments}
+    if fields["kind"] != "question":
+        fields["approvers"] = policy.approvers_of(spec.capability)
     seconds = bounds_of(spec).hold_seconds(policy)
     hold = Hold.open(scope, step, seconds, definition=definition.hash, **call | fields)
     return wire.held(scope, wire.call(scope, step, spec, definition), hold)

@@ -4,25 +4,14 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import Field
-
 from chordal import wire
 from chordal.core import journal
 from chordal.core.call import Result
-from chordal.core.errors import Conflict, InvalidInput
-from chordal.core.hold import EXPIRY, Decision, Hold, Verdict
+from chordal.core.errors import Conflict, Forbidden, InvalidInput
+from chordal.core.hold import EXPIRY, Decision, Hold, HoldFilter, Verdict
 from chordal.core.journal import Event
-from chordal.core.record import Record
-from chordal.core.task import Name
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Route
-
-
-class HoldFilter(Record):
-    task_id: str | None = None
-    tenant: Name | None = None
-    offset: int = Field(0, ge=0)
-    limit: int = Field(100, gt=0, le=10_000)
 
 
 def open_holds(stores: Stores, filter: HoldFilter) -> list[Hold]:
@@ -78,6 +67,9 @@ def _apply(stores: Stores, hold: Hold, decision: Decision) -> Decision:
 
 
 def _check(hold: Hold, decision: Decision) -> None:
+    if hold.approvers and decision.verdict != "denied" and decision.by not in hold.approvers:
+        who = " or ".join(hold.approvers)
+        raise Forbidden(f"The policy lets only {who} approve hold {hold.id}, not {decision.by}.")
     if decision.verdict == "approved" and hold.kind == "question":
         raise InvalidInput(f"Hold {hold.id} is a question. Answer it or deny it.")
     if decision.verdict == "answered" and hold.kind == "approval":

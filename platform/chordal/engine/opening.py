@@ -81,6 +81,7 @@ class Opening:
             kind="approval",
             arguments=request.model_dump(mode="json", exclude_defaults=True, exclude={"context"}),
             reason="it was submitted with require_approval",
+            approvers=self._policy.approvers_of(None),
         )
 
     def _choose(self, task: Task, catalog: Catalog) -> list[str]:

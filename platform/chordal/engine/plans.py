@@ -109,6 +109,8 @@ class Plans:
         self, turn: Turn, step: str, call: CallRadius, arguments: Arguments, by: str | None
     ) -> Route | str:
         definition = self._stores.catalog.definition(call.definition)
+        if by not in (self._policy.approvers_of(call.capability) or [by]):
+            by = None  # Not theirs to approve. If it needs approval, it is held on its own.
         fields: dict[str, Any] = {"planned": True, "hooked": call.reviewed, "approved_by": by}
         if by and call.reviewed:
             fields["approved"] = call.definition
@@ -147,6 +149,9 @@ class Plans:
             reason="things have moved since it was approved" if held else radius.reason,
             preview=str(radius),
             radius=radius,
+            approvers=self._policy.approvers_of_plan(
+                [call.capability for call in radius.calls if call.action == "ask"]
+            ),
         )
 
     def _radius(self, turn: Turn, plan: Plan) -> Radius | Chord:

@@ -83,7 +83,11 @@ class Link:
         self.address = urlsplit(url).netloc.rpartition("@")[2]
         try:
             self.pool = redis.ConnectionPool.from_url(
-                url, protocol=2, socket_connect_timeout=3, socket_timeout=READ_SECONDS
+                url,
+                protocol=2,
+                socket_connect_timeout=3,
+                socket_timeout=READ_SECONDS,
+                max_connections=2**31,  # Each listener holds one, and the default is 100.
             )
         except ValueError:
             raise InvalidInput(
