@@ -66,9 +66,12 @@ def archive(settings: Settings, _project: Project) -> str:
 
 
 def index(settings: Settings, project: Project) -> str:
-    from chordal.index.capabilities import open_index
+    from chordal.index.capabilities import CAPABILITIES, open_index
+    from chordal.index.store import EVERYWHERE
 
     with closing(open_index(settings, project.config.retrieval)) as opened:
+        store = opened.backend.collection(CAPABILITIES).store
+        store.nearest([opened.backend.embedder.queries(("doctor",))[0]], 1, EVERYWHERE, False)
         kind = "A Qdrant server" if settings.qdrant_url else "Embedded"
         return f"{kind}, with embeddings of {opened.backend.embedder.size} dimensions."
 

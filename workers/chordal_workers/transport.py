@@ -33,8 +33,18 @@ class Message(virtual.Message):
         pass
 
 
+class QoS(redis.QoS):
+    def restore_visible(self, *args: Any, **kwargs: Any) -> None:
+        """Any messages that kombu has noted as unacknowledged are another app's, whose timeout
+        we don't know. And looking for them takes a lock, which a full Redis refuses."""
+        if not Channel.intake_for:
+            super().restore_visible(*args, **kwargs)
+
+
 class Channel(redis.Channel):
-    intake_for: ClassVar[Callable[[str], Intake | None]] = staticmethod(lambda _queue: None)
+    QoS = QoS
+    intake_for: ClassVar[Callable[[str], Intake | None] | None] = None
+    """Set in a process that runs a Chordal worker."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._intakes: dict[str, Intake] = {}
@@ -48,7 +58,7 @@ class Channel(redis.Channel):
         consumer_tag: str,
         **kw: Any,
     ) -> None:
-        if not (intake := Channel.intake_for(queue)):
+        if not (intake := Channel.intake_for and Channel.intake_for(queue)):
             return super().basic_consume(queue, no_ack, callback, consumer_tag, **kw)  # type: ignore[no-any-return]
         self._intakes[consumer_tag] = intake
 
