@@ -4,10 +4,11 @@ import zlib
 
 import pytest
 
-from chordal import Call, CallError, Settings, Setup
+from chordal import Call, CallError, Result, Settings, Setup
 from chordal.project import Project
 from chordal_capabilities import checkpoints, files, undo
 from chordal_capabilities.checkpoints import Checkpoints, Work
+from chordal_capabilities.sandbox import Sandbox
 
 
 @pytest.fixture
@@ -52,6 +53,21 @@ def test_a_command_that_lost_its_worker_is_reported(setup):
     store.begin(checkpoint, Work("a", checkpoint.id), 60)
     result = undo_task(setup, "a")
     assert result.error and "what run_command changed" in result.content
+
+
+def test_what_git_changed_is_left_to_git(setup):
+    file = setup.settings.workspace / "checked out"
+    (recorded,) = Sandbox.of(setup).around
+    with recorded(Call(task_id="a"), True):
+        file.touch()
+    result = undo_task(setup, "a")
+    assert result.error and "Git changed it" in result.content
+    assert file.exists()
+
+
+def test_a_task_without_pins_does_not_read_its_journal(setup):
+    call = Call(task_id="a", used=("write_file",), journal=lambda: pytest.fail("it was read"))
+    assert [hook.after_call(call, Result("x")) for hook in setup.hooks] == [Result("x")]
 
 
 def test_the_first_format_is_read_and_a_later_one_refused(setup):

@@ -15,7 +15,11 @@ from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call, results
 
 NAMES = "write_file edit_file read_file run_command create_checkpoint undo_last_change pin_file"
-NAMES += " unpin_file undo_task"
+NAMES += " unpin_file undo_task scribe"
+PROJECT = """
+policy: {autonomy: proactive, allow: [run_command, scribe]}
+agents: {scribe: {description: Writes files., capabilities: [write_file]}}
+"""
 sandboxed = pytest.mark.skipif(
     not (shutil.which("bwrap") or os.environ.get("CI")), reason="bubblewrap is not installed"
 )
@@ -23,8 +27,7 @@ sandboxed = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    project = {"chordal.yaml": "policy: {autonomy: proactive, allow: [run_command]}"}
-    with Cluster(tmp_path_factory.mktemp("undo"), project) as cluster:
+    with Cluster(tmp_path_factory.mktemp("undo"), {"chordal.yaml": PROJECT}) as cluster:
         second = cluster.worker("capabilities")
         cluster.start_as_one()
         second.ready()
@@ -126,6 +129,14 @@ def test_the_command_undoes_from_elsewhere_and_can_be_taken_back(here, cluster, 
     assert here.undo(task).report.startswith("Nothing to undo")
     assert here.undo(undone).whole
     assert here.state() == after
+
+
+def test_a_subtasks_changes_are_undone_with_its_parents(here, cluster):
+    prompt = cluster.model.script(f"Write in {here.name}!", here.write("a", "2"))
+    task = here.run(here.write("a", "1"), call("scribe", prompt=prompt), here.write("b", "1"))
+    assert (here / "a").read_text() == "2"
+    assert here.undo(task).whole
+    assert here.state() == {}
 
 
 def test_undo_stops_at_what_someone_else_changed(here):

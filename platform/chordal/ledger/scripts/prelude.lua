@@ -23,6 +23,7 @@
 -- chordal:paused       hash    pauses, by capability:NAME or agent:NAME
 -- chordal:paused:P     zset    the queued steps that pause P has set aside; they have no message
 -- chordal:timetable    hash    by KIND|NAME, the next time of each schedule and digest
+-- chordal:checkpoint...        undo's, mapped in chordal_capabilities/checkpoints.lua
 -- chordal:due          zset    KIND|..., by time: everything that happens later
 --
 -- A step is queued -> running -> gone. From running it may go back to queued, or by way of
