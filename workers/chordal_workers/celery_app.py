@@ -26,6 +26,7 @@ from chordal_workers.worker import Worker
 
 CONCURRENCY = {"tasks": 500, "capabilities": 32, "approvals": 8}
 """How many messages a worker of each pool handles at once."""
+BACKEND = "chordal_workers.backend:Backend"
 logger = logging.getLogger(__name__)
 
 
@@ -43,7 +44,6 @@ def create_app(settings: Settings) -> Celery:
         broker_url=url,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
-        override_backends=dict.fromkeys(("redis", "rediss"), "chordal_workers.backend:Backend"),
         result_backend_always_retry=True,
         result_backend_thread_safe=True,
         result_expires=settings.result_seconds,
@@ -59,6 +59,7 @@ def create_app(settings: Settings) -> Celery:
         worker_redirect_stdouts=False,
         result_backend=url,
     )
+    app.loader.override_backends = dict.fromkeys(("redis", "rediss"), BACKEND)
     if url.startswith("rediss:") and "ssl_cert_reqs" not in url:
         verified = {"ssl_cert_reqs": ssl.CERT_REQUIRED}
         app.conf.update(broker_use_ssl=verified, redis_backend_use_ssl=verified)

@@ -7,6 +7,7 @@ loses it; and it redelivers by a timeout, to healthy workers too. Chordal's queu
 
 import json
 import logging
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,6 +49,7 @@ class Channel(redis.Channel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._intakes: dict[str, Intake] = {}
+        self._refused_at = 0.0
         super().__init__(*args, **kwargs)
 
     def basic_consume(
@@ -77,15 +79,31 @@ class Channel(redis.Channel):
             return intake.pause()
         return super().basic_cancel(consumer_tag)
 
+    # A worker must run in a full Redis, to empty it. The rest of this class sees to that.
+
     def _size(self, queue: str) -> int:
-        """The stock one counts in a transaction, which a full Redis refuses."""
+        """The stock one counts in a transaction, which would be refused."""
         with self.conn_or_acquire() as client:
             return sum(client.llen(self._q_for_pri(queue, step)) for step in self.priority_steps)
 
     def _queue_bind(self, *binding: Any) -> None:
-        # A worker must start in a full Redis, to empty it. Our messages need no binding.
-        with suppress(OutOfMemoryError):
+        with suppress(OutOfMemoryError):  # Our messages need no binding.
             super()._queue_bind(*binding)
+
+    def maybe_refresh_binding_expiry(self) -> None:
+        with suppress(OutOfMemoryError):
+            super().maybe_refresh_binding_expiry()
+
+    def _receive(self) -> Any:
+        try:
+            return super()._receive()
+        except OutOfMemoryError:  # The subscription to remote commands, which can wait.
+            self._in_listen, self._refused_at = None, time.monotonic()
+            return None
+
+    def _subscribe(self) -> None:
+        if time.monotonic() - self._refused_at > 1:
+            super()._subscribe()
 
 
 class Transport(redis.Transport):
@@ -97,6 +115,8 @@ class Consumer(consumer.Consumer):
         """Stock Celery's pauses grow to 30 s, and work would wait that long after an outage."""
         pauses = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 2}
         conn.ensure_connection = partial(conn.ensure_connection, **pauses)
+        # At each lost connection Celery warns that running tasks will be redelivered. Ours won't.
+        warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced an optional breaking")
         return super().ensure_connected(conn)
 
 
@@ -110,5 +130,3 @@ def read(stored: bytes) -> Any:
 def install() -> None:
     """By alias, because with `broker_transport=` Flower's broker page breaks."""
     TRANSPORT_ALIASES["redis"] = TRANSPORT_ALIASES["rediss"] = f"{__name__}:Transport"
-    # At each lost connection Celery warns that running tasks will be redelivered. Ours won't.
-    warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced an optional breaking")

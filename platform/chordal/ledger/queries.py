@@ -1,5 +1,6 @@
 """Reading the ledger."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -88,6 +89,7 @@ class Queries:
                 message = subscription.get_message(timeout=seconds)
             except (redis.RedisError, OSError):
                 subscription.reset()
+                time.sleep(min(seconds, 0.1))  # A full Redis refuses at once, and for long.
                 return None
             return message["data"] if message and message["type"] == "message" else None
 
