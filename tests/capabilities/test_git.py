@@ -117,6 +117,16 @@ def test_a_checkout_keeps_work_and_asks_before_it_changes_the_rules(tools):
     assert Path("chordal.yaml").read_text() == "policy: {}"
 
 
+def test_under_landlock_a_repository_can_only_be_read(tools, load):
+    require_sandbox("landlock")
+    git("rm", "src/.env.test")
+    put("chordal.yaml", "sandbox: {backend: landlock}")
+    tools = load(plugin)
+    assert " M chordal.yaml" in tools("git_status") and "+sandbox" in tools("git_diff")
+    with pytest.raises(CallError, match="Landlock"):
+        tools("git_commit", message="Change")
+
+
 def test_nested_repositories_and_linked_worktrees_work(tools, load, tmp_path, monkeypatch):
     git("init", "inner")
     put("inner/c.txt")

@@ -143,6 +143,7 @@ def test_front_matter_loads_as_people_write_it(start, text, description):
         (skill("a", more="allowed-tools: Bash(git\n"), "line 4: allowed-tools"),
         (skill("a", more="allowed_tools: Read\n"), "line 4: unknown field"),
         (skill("a", more="  allowed-tools: Read\n"), "line 4: mapping values"),
+        (skill("a", "\x1b[1mBold"), "line 3: remove the control"),
         (skill("a", "é").encode("latin-1"), "line 3: not UTF-8"),
     ],
 )

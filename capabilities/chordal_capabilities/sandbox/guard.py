@@ -150,6 +150,8 @@ class Guard:
     def _readable(self, changes: Callable[[], dict[str, Change]]) -> dict[str, Change]:
         """The changes, also within folders that the command closed to their owner."""
         found: dict[str, Change] = {}
+        with suppress(OSError), _opened_folder(self._root, 0o500):
+            pass
         while news := changes():
             closed = False
             for path, (before, after) in news.items():
@@ -196,14 +198,14 @@ class Guard:
         broken = {link for link, to in links.items() if not _leads(link, to)}
         refused.update(filter(os.path.lexists, broken))
         for path in sorted(refused, reverse=True):
-            with suppress(FileNotFoundError), _opened_folder(path.parent) as folder:
+            with suppress(OSError), _opened_folder(path.parent) as folder:
                 taken = os.path.lexists(f"{path}{REFUSED}")
                 name = (
                     path.name[:50] + REFUSED + f"-{token_hex(4)}" * (taken or len(path.name) > 50)
                 )
                 os.rename(path.name, name, src_dir_fd=folder, dst_dir_fd=folder)
         for link in broken:
-            with suppress(FileNotFoundError), _opened_folder(link.parent) as folder:
+            with suppress(OSError), _opened_folder(link.parent) as folder:
                 os.symlink(links[link], link.name, dir_fd=folder)
         return [os.path.relpath(path, self._root) for path in sorted(refused | broken)]
 

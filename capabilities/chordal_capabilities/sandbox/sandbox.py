@@ -122,6 +122,7 @@ class Sandbox:
             "TERM": "dumb",
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONUNBUFFERED": "1",
+            "GIT_CONFIG_NOSYSTEM": "1",  # Git fails on a file that exists and can't be read.
         } | self.settings.environment
 
     @classmethod

@@ -67,6 +67,9 @@ class Skill:
     def parse(cls, text: str, file: Path) -> Self:
         if not (parts := _PARTS.match(text)):
             raise InvalidInput(f"{file}, line 1: expected front matter between two lines of ---")
+        if odd := re.search(r"[\0-\x08\x0b-\x1f\x7f]", parts[1]):
+            line = text.count("\n", 0, odd.start()) + 1
+            raise InvalidInput(f"{file}, line {line}: remove the control character {odd[0]!r}")
         document = Document.parse(_PROSE.sub(_quoted, parts[1]), str(file))
         for key in document.data if isinstance(document.data, dict) else ():
             # Other fields are passed over, so a misspelt restriction would be too.
