@@ -1,10 +1,13 @@
 """A cluster whose parts may be broken, and what must hold once they are mended."""
 
+import json
 import threading
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 import redis
+from celery import Celery
 
 from chordal_workers.testing.cluster import Cluster, until
 from faults.proxy import Proxy
@@ -28,6 +31,10 @@ class Rig(Cluster):
             f":{self.redis.port}/", f":{self.proxy.port}/"
         )
         self.raw = self._cleanup.enter_context(redis.Redis.from_url(self.redis.url, protocol=2))
+        # With no backend, since Celery's own doesn't outlive a restart of Redis.
+        self.stock = self._cleanup.enter_context(
+            Celery(broker=self.redis.url, set_as_current=False)
+        )
         self._spawning = threading.Lock()
         (self.project / "open").mkdir()
 
@@ -39,6 +46,22 @@ class Rig(Cluster):
         """Submit a task that makes these calls in one turn, and answers with their results."""
         names = sorted({each["function"]["name"] for each in calls})
         return self.submit(prompt, list(calls), capabilities=names, **fields)
+
+    def send(self, name, fields, **options):
+        """Send a Celery task as a stock client would, and return its id."""
+        queue = "chordal.tasks" if name == "chordal.run" else "chordal.approvals"
+        return self.stock.send_task(name, (), fields, **{"queue": queue} | options).id
+
+    def reply(self, task):
+        """What Celery stored as the result of a task that is not `chordal.run`."""
+        return json.loads(until(lambda: self.raw.get(f"celery-task-meta-{task}")))["result"]
+
+    def command(self, name, **arguments):
+        """A worker's reply to one of Celery's remote commands."""
+        with self.stock.connection_for_write() as fresh:
+            broadcast = partial(self.stock.control.broadcast, name, arguments, connection=fresh)
+            (reply,) = until(lambda: broadcast(reply=True, limit=1))
+        return next(iter(reply.values()))
 
     def output(self, task):
         until(lambda: self.client.stores.queries.knows(task))

@@ -74,15 +74,12 @@ def test_a_failover_repeats_no_side_effect_and_leaves_nothing_stuck(replicated):
     rig.started("paid")
     until(lambda: rig.model.seen("unclaimed") and rig.model.seen("rethought"))
     # It has this message, and will miss the task's admission and claim.
-    assert until(lambda: rig.celery.control.cancel_consumer("chordal.tasks", reply=True, limit=1))
+    rig.command("cancel_consumer", queue="chordal.tasks")
     rig.model.script("unadmitted", after(promoted, echo))
-    options = {"queue": "chordal.tasks", "ignore_result": True}
-    tasks["unadmitted"] = rig.celery.send_task(
-        "chordal.run", ["unadmitted"], {"search": 0}, **options
-    ).id
+    tasks["unadmitted"] = rig.send("chordal.run", {"prompt": "unadmitted", "search": 0})
 
     replica.fall_behind()
-    rig.celery.control.add_consumer("chordal.tasks")
+    rig.stock.control.add_consumer("chordal.tasks")
     until(lambda: rig.model.seen("unadmitted"))
     behind.set()
     rig.release("paid")
