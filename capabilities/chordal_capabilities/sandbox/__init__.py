@@ -89,4 +89,4 @@ def check(settings: Settings, project: Project) -> str:
         sandbox = Sandbox.of(setup)
         if not (finished := sandbox.run(["true"])).ok:
             raise CallError(f"The sandbox can't run a command: {finished.result().content}")
-        return f"commands run under {backend(sandbox.settings.backend).name}"
+        return f"Commands run under {backend(sandbox.settings.backend).name}."
