@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from chordal.core.hold import Hold as Hold
     from chordal.core.hook import Hook as Hook
     from chordal.core.journal import Event as Event
+    from chordal.core.notice import Follow as Follow
     from chordal.core.plan import Plan as Plan
     from chordal.core.plan import PlannedCall as PlannedCall
     from chordal.core.radius import Radius as Radius
@@ -54,6 +55,7 @@ _MODULES = {
     "core.hold": "Decision Hold",
     "core.hook": "Hook",
     "core.journal": "Event",
+    "core.notice": "Follow",
     "core.plan": "Plan PlannedCall",
     "core.radius": "Radius",
     "core.record": "Record",

@@ -22,6 +22,7 @@ from chordal.core.radius import Radius
 from chordal.core.schedule import Standing
 from chordal.core.task import Request, State, Summary, TaskFilter
 from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying, schedules
+from chordal.engine.mailbox import Mailbox
 from chordal.engine.stores import Stores
 from chordal.ledger import delivery, entries
 from chordal.ledger.link import Link
@@ -209,6 +210,10 @@ class Client:
     def schedules(self) -> list[Standing]:
         """Each schedule with its next time and its last task, soonest first."""
         return schedules.standings(self.stores, self.settings)
+
+    def mailbox(self, name: str) -> Mailbox:
+        """For an interface that posts holds and results somewhere, and must lose none."""
+        return Mailbox(self.stores, name)
 
     def catalog(self) -> Catalog:
         return self.stores.catalog.current()

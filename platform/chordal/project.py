@@ -11,6 +11,7 @@ from pydantic import Field
 from chordal.core.agent import Agent
 from chordal.core.errors import InvalidInput, unknown
 from chordal.core.model import ModelSettings
+from chordal.core.notice import Receiver, SlackSettings
 from chordal.core.policy import Policy
 from chordal.core.record import Record
 from chordal.core.retrieval import RetrievalSettings
@@ -29,9 +30,11 @@ class Config(Record):
     capabilities: tuple[str, ...] = ()
     agents: dict[str, Agent] = {}
     models: dict[str, ModelSettings] = {}
+    notifications: dict[str, Receiver] = {}
     policy: Policy = Policy()
     retrieval: RetrievalSettings = RetrievalSettings()
     schedules: dict[ScheduleName, Schedule] = {}
+    slack: SlackSettings = SlackSettings()
     secrets: tuple[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], ...] = ()
     """Names of variables whose values are redacted."""
 

@@ -47,7 +47,7 @@ def cluster(tmp_path_factory):
 
 
 def slot_of(cluster, name):
-    return Timetable(cluster.client.stores.ledger.link, schedules.KIND).read(name)[0]
+    return Timetable(cluster.client.stores.ledger.link).read(name)[0]
 
 
 def rewind(cluster, name, years=3):
@@ -55,7 +55,7 @@ def rewind(cluster, name, years=3):
     seen = until(lambda: slot_of(cluster, name))
     schedule = cluster.client.catalog().schedules[name]
     slot = Slot(timing=seen.timing, due=schedule.after(time.time() - years * 366 * 86400))
-    Timetable(cluster.client.stores.ledger.link, schedules.KIND).move(name, seen, slot)
+    Timetable(cluster.client.stores.ledger.link).move(name, seen, slot)
     return until(lambda: slot_of(cluster, name).last)
 
 

@@ -27,6 +27,10 @@ class Chores:
         self._threads.append(threading.Thread(target=repeat, daemon=True))
         self._threads[-1].start()
 
+    @property
+    def stopping(self) -> bool:
+        return self._stopping.is_set()
+
     def stop(self) -> None:
         self._stopping.set()
         for thread in self._threads:
@@ -52,12 +56,15 @@ def sweep(due: Due, handlers: Mapping[str, Callable[[str], object]]) -> None:
             attempt(handlers[kind], subject)
 
 
-def archive_finished(outbox: Outbox, archive: History) -> None:
+def archive_finished(
+    outbox: Outbox, archive: History, tell: Callable[[list[Progress]], None]
+) -> None:
     def move(tasks: list[Progress]) -> None:
         archive.store(tasks)
         outbox.purge(tasks)
 
     while tasks := outbox.collect(ARCHIVE_SECONDS):
+        tell(tasks)  # Ahead of the archive, which may be down.
         try:
             move(tasks)
         except Unavailable:

@@ -34,7 +34,7 @@ from chordal.plugins import Setup
 from chordal.project import Project
 from chordal.redaction import find_secrets, screen_logs
 from chordal.settings import Settings
-from chordal_workers import chores, logs, telemetry, user_chords
+from chordal_workers import chores, logs, senders, telemetry, user_chords
 from chordal_workers.intake import Intake
 from chordal_workers.pool import Threads
 from chordal_workers.probes import Probes
@@ -188,11 +188,12 @@ class Worker:
             schedules.KIND: partial(schedules.tend, stores, policy),
             user_chords.KIND: partial(user_chords.renew, stores),
         }
+        notifier = senders.start(stores, self.project, self.chores, self.due, self.cleanup)
         self.telemetry.watch(stores, queues, self.due)
         if (days := self.settings.archive_days) and wire.APPROVALS in queues:
             self.chores.every(2, partial(erasure.expire, stores, days))
         outbox = self.telemetry.outbox(stores.ledger.link)
-        archive = partial(chores.archive_finished, outbox, stores.archive)
+        archive = partial(chores.archive_finished, outbox, stores.archive, notifier.ended)
         self.cleanup.callback(chores.attempt, archive)
         self.chores.every(0.2, partial(chores.sweep, stores.due, self.due))
         self.chores.every(0.2, self.running.watch)

@@ -11,10 +11,10 @@ from chordal.core.schedule import Schedule, Standing
 from chordal.core.task import Outcome, State, Task
 from chordal.engine import lifecycle, plans
 from chordal.engine.stores import Stores
+from chordal.ledger.timetable import KIND as KIND
 from chordal.ledger.timetable import Slot, Timetable
 from chordal.settings import Settings
 
-KIND = "schedule"
 LOOK_SECONDS = 30
 """The longest that a schedule goes unlooked at, and so that its removal goes unnoticed."""
 
@@ -27,7 +27,7 @@ def announce(stores: Stores, schedules: Iterable[Schedule]) -> None:
 
 def tend(stores: Stores, policy: Policy, name: str) -> None:
     """Bring a slot into line with the catalog, and fire if its time has come."""
-    timetable = Timetable(stores.ledger.link, KIND)
+    timetable = Timetable(stores.ledger.link)
     seen, now = timetable.read(name)
     schedule = stores.catalog.current().schedules.get(name)
     if not (schedule and schedule.enabled):
@@ -86,7 +86,7 @@ def standings(stores: Stores, settings: Settings) -> list[Standing]:
 
         own = {schedule.name: schedule for schedule in Project.load(settings).schedules}
         schedules = stores.catalog.ready_made() | own
-    timetable, found = Timetable(stores.ledger.link, KIND), []
+    timetable, found = Timetable(stores.ledger.link), []
     for schedule in schedules.values():
         slot, now = timetable.read(schedule.name)
         armed = slot and slot.timing == schedule.key

@@ -1,9 +1,10 @@
-"""Where each recurring job stands. Its entry in the due set only says when to look."""
+"""Where each schedule stands. Its entry in the due set only says when to look."""
 
 from chordal.core.record import Record
 from chordal.ledger.link import Link
 
 KEY = "chordal:timetable"
+KIND = "schedule"
 
 
 class Slot(Record):
@@ -15,17 +16,15 @@ class Slot(Record):
 
 
 class Timetable:
-    def __init__(self, link: Link, kind: str) -> None:
-        self._link, self._kind = link, kind
+    def __init__(self, link: Link) -> None:
+        self._link = link
 
     def read(self, name: str) -> tuple[Slot | None, float]:
         """With the time by Redis's clock, which is the due set's."""
-        stored, (seconds, micros) = self._link.pipeline(
-            ("HGET", KEY, f"{self._kind}|{name}"), ("TIME",)
-        )
+        stored, (seconds, micros) = self._link.pipeline(("HGET", KEY, f"{KIND}|{name}"), ("TIME",))
         return Slot.load(stored) if stored else None, int(seconds) + int(micros) / 1e6
 
     def move(self, name: str, seen: Slot | None, slot: Slot | None, look: float = 0) -> None:
         """Replace or remove a slot and its entry, unless another worker has since it was seen."""
         old, stored = seen.due if seen else 0, slot.dump() if slot else b""
-        self._link.run("timetable", f"{self._kind}|{name}", old, stored, int(look * 1000))
+        self._link.run("timetable", f"{KIND}|{name}", old, stored, int(look * 1000))

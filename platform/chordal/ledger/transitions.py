@@ -74,6 +74,8 @@ class Ledger:
         self.link = link
         self.worker = token_hex(6)
         self.secrets = Secrets()
+        self.notifies = False
+        """Whether the project has receivers of notifications."""
         self._turn_ms = int(turn_seconds * 1000)
         self._keep_seconds = keep_seconds
         self._claims = count()
@@ -162,7 +164,7 @@ class Ledger:
         return bool(self.link.run("requeue", *head, int(delay * 1000), *route.parts()))
 
     def park(self, task_id: str, step: str) -> None:
-        self.link.run("park", task_id, step)
+        self.link.run("park", task_id, step, int(self.notifies))
 
     def decide(self, hold: Hold, decision: Decision, then: Event | Route) -> Decision | None:
         """End the held call with a result, or release the step. Returns the decision that

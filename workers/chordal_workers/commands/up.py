@@ -10,12 +10,13 @@ import typer
 from chordal import wire
 from chordal.core.errors import InvalidInput
 from chordal.interfaces import standing
+from chordal.interfaces.cli import slack as slack_command
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.settings import Settings
 from chordal_workers import dashboard
 from chordal_workers.embedded import join, pools
 from chordal_workers.embedded.membership import log_file
-from chordal_workers.embedded.supervisor import Supervisor
+from chordal_workers.embedded.supervisor import Service, Supervisor
 
 
 def up(
@@ -24,6 +25,9 @@ def up(
         int | None,
         typer.Option(min=1, max=65535, metavar="PORT", help="By default 5555, or any free one."),
     ] = None,
+    slack: Annotated[
+        bool, typer.Option(help="Whether to join Slack if its tokens are set.")
+    ] = True,
     json: Json = False,
 ) -> None:
     """Run the three pools and Flower until stopped. Other commands of this project use them."""
@@ -38,6 +42,8 @@ def up(
         if port:
             connected = settings.model_copy(update={"redis_url": url})
             stages.append([dashboard.service(connected, port, log_file(settings.home, "flower"))])
+        if slack and slack_command.configured():
+            stages.append([_slack(settings.model_copy(update={"redis_url": url}))])
         supervisor, stops = Supervisor(), _stop_signals()
         cleanup.callback(supervisor.stop)
         for services in stages:
@@ -51,6 +57,11 @@ def up(
         while not stops:
             supervisor.tend(0.1)
         say("Stopping. Running calls get a moment to end.")
+
+
+def _slack(settings: Settings) -> Service:
+    log = log_file(settings.home, "slack")
+    return Service("Slack", lambda ready: slack_command.serve(settings, lambda: ready({})), log)
 
 
 def _stop_signals() -> list[int]:

@@ -29,6 +29,7 @@ COMMANDS = {
     "cancel": (f"{_HERE}.deciding:cancel", "Cancel a task."),
     "undo": (f"{_HERE}.undo:undo", "Take back a task's changes to the workspace."),
     "schedules": (f"{_HERE}.schedules:schedules", "List the schedules and their next times."),
+    "slack": (f"{_HERE}.slack:slack", "Connect to Slack until stopped."),
     "retry": (f"{_HERE}.retry:retry", "Go on from where a task failed, or fork it."),
     "pause": (f"{_HERE}.operating:pause", "Start no more steps of a capability or an agent."),
     "resume": (f"{_HERE}.operating:resume", "End a pause."),

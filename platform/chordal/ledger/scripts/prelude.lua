@@ -22,7 +22,11 @@
 -- chordal:gate:...             a model's rate limits, and the turns that wait for them
 -- chordal:paused       hash    pauses, by capability:NAME or agent:NAME
 -- chordal:paused:P     zset    the queued steps that pause P has set aside; they have no message
--- chordal:timetable    hash    by KIND|NAME, the next time of each schedule and digest
+-- chordal:timetable    hash    the next time of each schedule
+-- chordal:mailbox:M    list    notices to deliver; one that is being tried is in the due set
+-- chordal:digest:R     hash    what receiver R's next digest will count and list
+-- chordal:told:ID      string  that a notice was posted; expires. chordal:memo:... likewise
+-- chordal:followers    hash    by task, the mailboxes and addresses that hear of it
 -- chordal:checkpoint...        undo's, mapped in chordal_capabilities/checkpoints.lua
 -- chordal:due          zset    KIND|..., by time: everything that happens later
 --

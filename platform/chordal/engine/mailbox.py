@@ -1,0 +1,84 @@
+"""The delivering end of notifications: each at least once, under the same id."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from chordal.core.errors import NotFound, Unavailable
+from chordal.core.notice import GIVE_UP_SECONDS, Notice
+from chordal.engine import holds, notifying
+from chordal.engine.stores import Stores
+from chordal.ledger.notices import Notices, Posting
+
+Payload = dict[str, Any]
+Send = Callable[[Payload, str], object]
+"""Takes a notification and its address. Raises `Unavailable` to be given it again later."""
+_BULKY = ("output", "arguments", "preview", "radius")
+logger = logging.getLogger(__name__)
+
+
+class Mailbox:
+    def __init__(self, stores: Stores, name: str) -> None:
+        self._stores = stores
+        self._name = name
+        self._notices = Notices(stores.ledger.link)
+
+    def deliver(self, send: Send) -> bool:
+        """Send the oldest notice. False if there was none, or it has to wait."""
+        if not (stored := self._notices.borrow(self._name)):
+            return False
+        notice = Notice.load(stored)
+        try:
+            with suppress(NotFound):  # Its task has been erased.
+                send(notice.payload(self._data(notice)), notice.to)
+        except Exception as error:
+            now, expected = time.time(), isinstance(error, Unavailable)
+            if now - notice.at < GIVE_UP_SECONDS:
+                pause = max(notice.pause(now), min(getattr(error, "retry_after", 0) or 0, 3600))
+                self._notices.put_off(self._name, stored, now + pause)
+                text = "%s Notification %s is tried again in %d s."
+                logger.warning(text, error, notice.id, pause, exc_info=not expected)
+                return False
+            logger.error("%s Giving up on notification %s: %s", error, notice.id, notice.subject)
+        self._notices.drop(self._name, stored)
+        return True
+
+    def _data(self, notice: Notice) -> Payload:
+        if notice.topic == "held":
+            return self._stores.hold(notice.subject)[0].plain()
+        if notice.topic == "digest":
+            items = []
+            for item in sorted(notice.items, key=lambda item: item.at):
+                with suppress(NotFound):
+                    data = self._data(item)
+                    brief = {name: data[name] for name in data if name not in _BULKY}
+                    items.append(item.payload(brief))
+            return {"counts": notice.counts, "items": items}
+        progress = self._stores.task(notice.subject)
+        output = progress.outcome and progress.outcome.plain()["output"]
+        return progress.summary.plain() | {"schedule": progress.task.schedule, "output": output}
+
+    def follow(self, task_id: str, to: str) -> None:
+        """Have a task's holds and its ending come to this mailbox, also those it has already."""
+        self._stores.task(task_id)
+        self._notices.follow(task_id, self._name, to)
+        progress = self._stores.task(task_id)  # Only now, so that nothing falls in between.
+        if progress.outcome:
+            notices = [notifying.of_ending(progress)]
+        else:
+            waiting = holds.open_holds(
+                self._stores, holds.HoldFilter(task_id=task_id, limit=10_000)
+            )
+            notices = [*map(notifying.of_hold, waiting)]
+        self._notices.post(Posting(self._name, each.addressed(self._name, to)) for each in notices)
+        if progress.outcome and not self._stores.queries.admitted_at(task_id):
+            self._notices.unfollow([task_id])  # It has left the outbox, so no worker will.
+
+    def remember(self, key: str, field: str, value: str, seconds: int) -> bool:
+        """Keep a note of what was sent or seen. False, and no change, if the field has one."""
+        return self._notices.remember(f"{self._name}:{key}", field, value, seconds)
+
+    def recall(self, key: str) -> dict[str, str]:
+        return self._notices.recall(f"{self._name}:{key}")

@@ -1,0 +1,169 @@
+"""What a message or a click leads to.
+
+An event is acknowledged when its handler returns, so a task is in the ledger by then. Whatever
+may take longer than Slack's three seconds goes to another thread.
+"""
+
+import logging
+import re
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from chordal.client import Client
+from chordal.core.errors import ChordalError, Conflict, InvalidInput, NotFound, Unavailable
+from chordal.core.notice import Follow
+from chordal.core.task import Request
+from chordal.interfaces.slack import deciding, messages
+from chordal.interfaces.slack.commands import Commands
+from chordal.interfaces.slack.posting import DAY, THREAD_SECONDS, Poster, Thread
+from chordal.project import Project
+
+_WRITTEN = (None, "thread_broadcast", "file_share")
+"""The subtypes of a new message from a person. An edit, for one, starts nothing."""
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Message:
+    user: str
+    text: str
+    ts: str
+    thread: Thread
+
+    @property
+    def key(self) -> str:
+        """The same in a redelivery, and in the two events that one mention causes."""
+        return f"{self.thread.channel}/{self.ts}"
+
+
+class Bot:
+    def __init__(
+        self, client: Client, project: Project, poster: Poster, user_id: str, threads: Executor
+    ) -> None:
+        self._client, self._poster, self._threads = client, poster, threads
+        self._mailbox = poster.mailbox
+        self._settings = project.config.slack
+        self._commands = Commands(project).by_name
+        self._mention = re.compile(rf"<@{re.escape(user_id)}(\|[^>]*)?>[:,]?")
+
+    def on_message(self, event: dict[str, Any]) -> None:
+        if event.get("bot_id") or event.get("subtype") not in _WRITTEN or event.get("edited"):
+            return
+        text, mentions = self._mention.subn("", event.get("text") or "")
+        thread = Thread(event["channel"], event.get("thread_ts") or event["ts"])
+        message = Message(
+            event.get("user", ""), messages.unescape(text).strip(), event["ts"], thread
+        )
+        addressed = bool(mentions) or event.get("channel_type") == "im"
+        posted = self._poster.holds_in(thread)
+        listed = message.user in self._settings.users
+        if addressed or posted:
+            holds = deciding.waiting(self._client, posted, message.ts)
+            if choice := deciding.read(message.text, holds):
+                if self._is_new(message, "decision"):
+                    self._later(message, self._decide_by_reply, message, choice, posted)
+                return
+        if not addressed:
+            if listed and message.text and self._mailbox.recall(f"thread:{thread.address}"):
+                self._start(message)
+        elif not listed:
+            if self._is_new(message, "refusal"):
+                refusal = f"You may not give me tasks: {message.user} is not in `slack.users`."
+                self._later(message, self._poster.say, thread, refusal)
+        elif (words := message.text.split() or ["help"])[0].lower() in self._commands:
+            if self._is_new(message, "command"):
+                self._later(message, self._run_command, message, words)
+        else:
+            self._start(message)
+
+    def on_click(self, body: dict[str, Any]) -> None:
+        action, user, channel = body["actions"][0], body["user"]["id"], body["channel"]["id"]
+        posted = body["message"]
+        thread = Thread(channel, posted.get("thread_ts", ""))
+        choice = deciding.Choice(action["action_id"], (action["value"],))
+        message = Message(user, "", action["action_ts"], thread)
+
+        def decide() -> None:
+            try:
+                deciding.decide(self._client, self._settings, choice, user)
+            except ChordalError as error:
+                self._poster.whisper(thread, user, str(error))
+                if not isinstance(error, Conflict):
+                    return
+            self._poster.show_decision(channel, posted["ts"], action["value"])
+
+        if self._is_new(message, "decision"):
+            self._later(message, decide)
+
+    def _is_new(self, message: Message, taken_as: str) -> bool:
+        """Else a "yes" that is delivered twice could approve the next hold too."""
+        return self._mailbox.remember(f"seen:{message.key}", "as", taken_as, 2 * DAY)
+
+    def _start(self, message: Message) -> None:
+        if self._is_new(message, "task"):
+            try:
+                self._submit(message)
+            except InvalidInput as error:
+                self._later(message, self._poster.say, message.thread, str(error))
+        elif self._mailbox.recall(f"seen:{message.key}").get("as") == "task":
+            with suppress(InvalidInput):  # We may have died half-way. The task's id is the same.
+                self._submit(message)
+
+    def _submit(self, message: Message) -> None:
+        thread, settings = message.thread, self._settings
+        task_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"slack:{message.key}"))
+        fields = {
+            "prompt": message.text,
+            "agent": settings.agent,
+            "tenant": settings.tenant,
+            "conversation": f"slack:{thread.address}",
+            "context": {"slack": {"user": message.user, "channel": thread.channel}},
+        }
+        try:
+            self._client.task(task_id)
+        except NotFound:
+            self._client.submit_request(Request.parse(fields, "The task"), task_id)
+        if message.ts == thread.ts:  # In a thread that people began, they talk among themselves.
+            self._mailbox.remember(f"thread:{thread.address}", "ours", "", THREAD_SECONDS)
+        self._mailbox.follow(task_id, thread.address)
+
+    def _decide_by_reply(
+        self, message: Message, choice: deciding.Choice, posted: dict[str, str]
+    ) -> None:
+        decision = deciding.decide(self._client, self._settings, choice, message.user)
+        if ts := posted.get(decision.hold_id):
+            self._poster.show_decision(message.thread.channel, ts, decision.hold_id)
+        else:
+            self._poster.say(message.thread, messages.decided(decision))
+
+    def _run_command(self, message: Message, words: list[str]) -> None:
+        answered = False
+        for command in self._commands[words[0].lower()]:
+            answer = command(words[1:], self._client, message.user)
+            answered |= answer is not None
+            if isinstance(answer, Follow):
+                self._mailbox.follow(answer.task_id, message.thread.address)
+            elif answer is not None:
+                self._poster.say(message.thread, answer)
+        if not answered:
+            self._submit(message)
+
+    def _later(self, message: Message, work: Callable[..., None], *arguments: object) -> None:
+        def run() -> None:
+            try:
+                return work(*arguments)
+            except ChordalError as error:
+                problem = str(error)
+            except Exception:
+                logger.exception("Handling the Slack message %s broke", message.key)
+                problem = "Something broke. The log of `chordal slack` says what."
+            try:
+                return self._poster.say(message.thread, problem)
+            except Unavailable as error:
+                return logger.warning("%s It was to be told: %s", error, problem)
+
+        self._threads.submit(run)

@@ -1,0 +1,129 @@
+"""What is posted. Text from tasks, models and tools passes `escape`, so it can ping nobody."""
+
+import html
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from chordal.core.hold import Decision, Hold
+from chordal.interfaces.cli.output import as_text, brief, printable
+
+Block = dict[str, Any]
+SECTION_CHARS = 3000
+MAX_SECTIONS = 4
+"""Of one message. Slack refuses blocks that come to much more than 12,000 characters."""
+MAX_MESSAGES = 4
+_FENCE = "```"
+
+
+def escape(text: str) -> str:
+    return html.escape(printable(text), quote=False)
+
+
+def unescape(text: str) -> str:
+    """A message as it was typed. Slack wraps what looks like an address in a link."""
+
+    def typed(link: re.Match[str]) -> str:
+        target, label = link[1], link[2]
+        if not label:
+            return target
+        return label if target.endswith(label) else f"{label} ({target})"
+
+    text = re.sub(r"<((?:https?|mailto|tel):[^|<>]*)(?:\|([^<>]*))?>", typed, text)
+    return text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
+
+
+def section(markup: str) -> Block:
+    """Without `verbatim`, Slack would turn a bare @channel into a mention."""
+    return {"type": "section", "text": {"type": "mrkdwn", "text": markup, "verbatim": True}}
+
+
+def _pieces(markup: str, size: int) -> Iterator[str]:
+    """Cut after a line where one is near, and never inside an entity."""
+    start = 0
+    while len(markup) - start > size:
+        end = markup.rfind("\n", start + size // 2, start + size) + 1 or start + size
+        if (entity := markup.rfind("&", end - 4, end)) >= 0 and ";" not in markup[entity:end]:
+            end = entity
+        yield markup[start:end]
+        start = end
+    yield markup[start:]
+
+
+def prose(text: str, rest: str = "", most: int = MAX_SECTIONS) -> list[Block]:
+    """`rest` says where to read what doesn't fit. A code block that is cut goes on in the next."""
+    blocks, fenced = [], False
+    for piece in _pieces(escape(text[: most * SECTION_CHARS + 1]), SECTION_CHARS - 8):
+        opening, fenced = f"{_FENCE}\n" * fenced, fenced ^ bool(piece.count(_FENCE) % 2)
+        if piece.strip():
+            blocks.append(section(opening + piece + f"\n{_FENCE}" * fenced))
+    if len(blocks) > most or len(text) > most * SECTION_CHARS:
+        blocks[most - 1 :] = [section(f"_Cut short._ {escape(rest)}")]
+    return blocks or [section("_No text._")]
+
+
+def code(text: str) -> str:
+    """Shown as it is: it can't close its own block."""
+    return f"{_FENCE}\n" + text.replace("``", "`\u200b`\u200b") + f"\n{_FENCE}"
+
+
+def of_hold(hold: Hold, decision: Decision | None = None) -> list[Block]:
+    what = hold.capability or ("A plan" if hold.radius else "A task")
+    title = {
+        "approval": f"{what} needs approval",
+        "question": "A question",
+        "interrupted": f"{what} was interrupted, and its outcome is unknown",
+    }[hold.kind]
+    blocks = [section(f"*{escape(title)}* (hold `{hold.id}`)")]
+    blocks += prose(hold.reason, "See `chordal holds`.", 3 if hold.kind == "question" else 1)
+    if hold.kind == "question":
+        details = [f"- {choice}" for choice in hold.choices]
+    else:
+        details = [as_text(hold.arguments)] * (not hold.radius) + [hold.preview or ""]
+    if shown := "\n".join(details).strip():
+        blocks += prose(code(shown), "Read all of it with `chordal holds --json` first.", 3)
+    if decision:
+        return [*blocks, section(escape(brief(decided(decision), 500)))]
+    buttons = [_button("Deny", "denied", "danger", hold)]
+    if hold.kind == "question":
+        blocks.append(section("Reply in this thread to answer."))
+    else:
+        label = "Run again" if hold.kind == "interrupted" else "Approve"
+        buttons.insert(0, _button(label, "approved", "primary", hold))
+    return [*blocks, {"type": "actions", "elements": buttons}]
+
+
+def decided(decision: Decision) -> str:
+    return f"Hold {decision.hold_id} was {decision}."
+
+
+def _button(label: str, verdict: str, style: str, hold: Hold) -> Block:
+    text = {"type": "plain_text", "text": label}
+    return {"type": "button", "text": text, "action_id": verdict, "value": hold.id, "style": style}
+
+
+def of_ending(task: dict[str, Any], titled: bool) -> list[Block]:
+    """`titled` is for a channel, where nothing else says which task this is."""
+    output = task["output"]
+    if isinstance(output, dict) and [*output] == ["1"]:  # A plan of one call.
+        output = output["1"]
+    if task["state"] == "succeeded":
+        text = output if isinstance(output, str) else code(as_text(output))
+    else:
+        text = f"The task failed: {task['error']}" if task["state"] == "failed" else task["error"]
+    if titled:
+        text = f"{_line(task)}\n{text}"
+    return prose(text or "", f"See `chordal show {task['id']}`.", MAX_SECTIONS * MAX_MESSAGES)
+
+
+def of_digest(digest: dict[str, Any]) -> list[Block]:
+    counts = ", ".join(f"{number:,} {topic}" for topic, number in sorted(digest["counts"].items()))
+    items = sorted(digest["items"], key=lambda item: item["type"] == "task.succeeded")
+    lines = [f"• {_line(item['data'])}" for item in items]
+    return prose("\n".join([f"*Digest: {counts}*", *lines]), "See `chordal tasks`.")
+
+
+def _line(data: dict[str, Any]) -> str:
+    if "state" in data:
+        return f"Task `{data['id'][:8]}` {data['state']}: {brief(data['prompt'], 80)}"
+    return f"Hold `{data['id']}`: {brief(data['capability'] or data['reason'], 80)}"
