@@ -15,7 +15,7 @@ from chordal.core.notice import Receiver, SlackSettings
 from chordal.core.policy import Policy
 from chordal.core.record import Record
 from chordal.core.retrieval import RetrievalSettings
-from chordal.core.schedule import Schedule, ScheduleName
+from chordal.core.schedule import Label, Schedule
 from chordal.documents import Document
 from chordal.settings import Settings, variable
 
@@ -30,10 +30,10 @@ class Config(Record):
     capabilities: tuple[str, ...] = ()
     agents: dict[str, Agent] = {}
     models: dict[str, ModelSettings] = {}
-    notifications: dict[str, Receiver] = {}
+    notifications: dict[Label, Receiver] = {}
     policy: Policy = Policy()
     retrieval: RetrievalSettings = RetrievalSettings()
-    schedules: dict[ScheduleName, Schedule] = {}
+    schedules: dict[Label, Schedule] = {}
     slack: SlackSettings = SlackSettings()
     secrets: tuple[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], ...] = ()
     """Names of variables whose values are redacted."""

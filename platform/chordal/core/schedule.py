@@ -14,11 +14,11 @@ from chordal.core.timing import Timing
 
 LATE_SECONDS = 60
 """A time counts as missed once it is this far back, so a restart misses none."""
-ScheduleName = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
+Label = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
 
 
 class Schedule(Timing):
-    name: ScheduleName = "schedule"
+    name: Label = "schedule"
     task: Request | None = None
     """The fields of `chordal.run`, or a prompt."""
     plan: Plan | None = None

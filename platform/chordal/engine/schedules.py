@@ -7,7 +7,7 @@ from chordal import wire
 from chordal.core.bounds import Bounds
 from chordal.core.errors import InvalidInput, NotFound
 from chordal.core.policy import Policy
-from chordal.core.schedule import Schedule, Standing
+from chordal.core.schedule import LATE_SECONDS, Schedule, Standing
 from chordal.core.task import Outcome, State, Task
 from chordal.engine import lifecycle, plans
 from chordal.engine.stores import Stores
@@ -38,14 +38,15 @@ def tend(stores: Stores, policy: Policy, name: str) -> None:
         slot = Slot(timing=schedule.key, due=schedule.after(now), last=seen.last if seen else None)
     if slot.due <= now:
         slot = slot.replace(
-            last=_fire(stores, policy, schedule, slot.due), due=schedule.after(slot.due)
+            last=_fire(stores, policy, schedule, slot.due, now), due=schedule.after(slot.due)
         )
     return timetable.move(name, seen, slot, min(slot.due, now + LOOK_SECONDS))
 
 
-def _fire(stores: Stores, policy: Policy, schedule: Schedule, due: int) -> str:
+def _fire(stores: Stores, policy: Policy, schedule: Schedule, due: int, now: float) -> str:
     task_id, request = schedule.task_id(due), schedule.request
-    if _state(stores, task_id):  # Its worker died before moving the slot, perhaps long ago.
+    # A worker may have died before moving the slot, so long ago that only the archive knows.
+    if stores.queries.knows(task_id) or (now - due > LATE_SECONDS and _state(stores, task_id)):
         return task_id
     if twin := plans.open_twin(stores, request):
         return twin
