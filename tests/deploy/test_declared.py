@@ -19,6 +19,7 @@ from support import samples
 from support.declared import PASSWORDS, Runtime, compose_config, from_chart, from_compose
 from support.kubernetes import ROOT, Refused, of_kind, render
 from support.postgres import Postgres
+from support.slack import BOT, Slack, text_of
 
 SERVING = [
     "tasks",
@@ -196,6 +197,21 @@ def test_compose_runs_a_task_with_approvals(tmp_path, model, passwords):
     )
     with installed(tmp_path, from_compose(config)) as runtime:
         run_a_task_with_approvals(runtime, model, "through Compose")
+
+
+def test_the_slack_container_answers_a_mention(tmp_path, passwords):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/chordal.yaml").write_text("slack: {users: [UOPS]}")
+    with closing(Slack()) as slack:
+        tokens = {name: value for name, value in slack.environment.items() if "TOKEN" in name}
+        config = compose_config(tmp_path, "--profile=slack", **passwords, **tokens)
+        loopback = {name: slack.environment[name] for name in slack.environment.keys() - tokens}
+        config["services"]["slack"]["environment"] |= loopback
+        with installed(tmp_path, from_compose(config)) as runtime:
+            assert slack.address in runtime.environment("slack")["SLACK_API_URL"]
+            runtime.start("slack").ready()
+            (answer,) = slack.thread(slack.write("UOPS", f"<@{BOT}> status"), 1)
+            assert "0 unfinished tasks" in text_of(answer)
 
 
 def test_compose_has_no_default_password_and_listens_on_loopback(tmp_path, passwords):

@@ -19,7 +19,11 @@ notifications:
   team: {slack: CTEAM, tenant: acme, digest_at: {cron: "* * * * * *"}}
 """,
     "plugins/pack-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: pack\nVersion: 1\n",
-    "plugins/pack-1.dist-info/entry_points.txt": "[chordal.slack]\nstatus = pack:status\nsum = pack:add\n",
+    "plugins/pack-1.dist-info/entry_points.txt": """
+[chordal.slack]
+status = pack:status
+sum = pack:add
+""",
     "plugins/pack.py": '''
 from chordal import Follow
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from chordal.core.errors import NotFound, Unavailable
+from chordal.core.hold import HoldFilter
 from chordal.core.notice import GIVE_UP_SECONDS, Notice
 from chordal.engine import holds, notifying
 from chordal.engine.stores import Stores
@@ -68,9 +69,7 @@ class Mailbox:
         if progress.outcome:
             notices = [notifying.of_ending(progress)]
         else:
-            waiting = holds.open_holds(
-                self._stores, holds.HoldFilter(task_id=task_id, limit=10_000)
-            )
+            waiting = holds.open_holds(self._stores, HoldFilter(task_id=task_id, limit=10_000))
             notices = [*map(notifying.of_hold, waiting)]
         self._notices.post(Posting(self._name, each.addressed(self._name, to)) for each in notices)
         if progress.outcome and not self._stores.queries.admitted_at(task_id):
