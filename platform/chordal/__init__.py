@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from chordal.core.hold import Decision as Decision
     from chordal.core.hold import Hold as Hold
     from chordal.core.hook import Hook as Hook
+    from chordal.core.hook import Turn as Turn
     from chordal.core.journal import Event as Event
+    from chordal.core.model import Reply as Reply
     from chordal.core.notice import Follow as Follow
     from chordal.core.plan import Plan as Plan
     from chordal.core.plan import PlannedCall as PlannedCall
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from chordal.core.schedule import Schedule as Schedule
     from chordal.core.signature import schema_of as schema_of
     from chordal.core.signature import with_defaults as with_defaults
+    from chordal.core.task import Outcome as Outcome
     from chordal.core.task import Subtask as Subtask
     from chordal.documents import Document as Document
     from chordal.interfaces import cli as cli
@@ -53,14 +56,15 @@ _MODULES = {
     "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
     "Interrupted TaskCancelled TaskFailed Unavailable",
     "core.hold": "Decision Hold",
-    "core.hook": "Hook",
+    "core.hook": "Hook Turn",
     "core.journal": "Event",
     "core.notice": "Follow",
+    "core.model": "Reply",
     "core.plan": "Plan PlannedCall",
     "core.radius": "Radius",
     "core.record": "Record",
     "core.schedule": "Schedule",
-    "core.task": "Subtask",
+    "core.task": "Outcome Subtask",
     "core.signature": "schema_of with_defaults",
     "documents": "Document",
     "plugins": "Setup",

@@ -11,7 +11,7 @@ from threading import Event as Flag
 from typing import Any, Self
 
 from chordal import wire
-from chordal.core import journal
+from chordal.core import journal, tiers
 from chordal.core.catalog import Catalog
 from chordal.core.history import History
 from chordal.core.hold import Decision, Hold, HoldFilter, Verdict
@@ -21,6 +21,7 @@ from chordal.core.progress import Progress
 from chordal.core.radius import Radius
 from chordal.core.schedule import Standing
 from chordal.core.task import Request, State, Summary, TaskFilter
+from chordal.core.tree import Tree
 from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying, schedules
 from chordal.engine.mailbox import Mailbox
 from chordal.engine.stores import Stores
@@ -92,7 +93,7 @@ class Client:
         task = lifecycle.prepare(self.stores, task_id or str(uuid.uuid4()), request)
         if self.settings.model and not (request.model or task.agent.model):
             # The workers' CHORDAL_MODEL may be another than the one that the submitter set.
-            task = task.replace(request=request.replace(model=self.settings.model))
+            task = task.replace(request=task.request.replace(model=self.settings.model))
         lifecycle.submit(self.stores, task, lifecycle.scope_of(task, trace=current_trace()))
         return task.id
 
@@ -160,6 +161,10 @@ class Client:
 
     def task(self, task_id: str) -> Progress:
         return self.stores.task(task_id)
+
+    def tree(self, task_id: str) -> Tree:
+        """The task and its subtasks, with the chain of their hashes checked."""
+        return Tree.of(self.task(task_id), self.task)
 
     def tasks(self, **filter: Any) -> list[Summary]:
         """Newest first. Takes the fields of `TaskFilter`."""
@@ -237,7 +242,9 @@ def check_model(settings: Settings, name: str | None) -> None:
     from chordal.llm.gateway import Gateway
     from chordal.project import Project
 
-    Gateway(settings, Project.load(settings).config.models).resolve(name)
+    models = Project.load(settings).config.models
+    if (name or settings.model) != tiers.BY_COMPLEXITY or not models.keys() & tiers.TIERS:
+        Gateway(settings, models).resolve(name)
 
 
 def _deadline(timeout: float | None) -> float:

@@ -63,13 +63,16 @@ class Setup:
 
     def load(self) -> None:
         for position, name in enumerate(self.project.config.capabilities):
-            module = import_user_module(self.project, name, "capabilities", position)
+            module = self._import(name, "capabilities", position)
             self.provide(f"module {name}", vars(module).values())
             self.agents += [value for value in vars(module).values() if isinstance(value, Agent)]
             self.schedules += [v for v in vars(module).values() if isinstance(v, Schedule)]
-            # A module can import its neighbours, so its whole package is as good as code.
-            top = sys.modules[name.partition(".")[0]]
-            self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])
+        for agent in (*self.project.agents, *self.agents):
+            for reference in agent.references:
+                self._import(reference.partition(":")[0], "agents", agent.name)
+            self.protected += [
+                self.project.folder / path for path in (agent.context or {}).values()
+            ]
         for plugin in sorted(entry_points(group=PLUGINS), key=lambda plugin: plugin.name):
             plugin.load()(self)
         agents = {agent.name: agent for agent in (*self.project.agents, *self.agents)}
@@ -82,6 +85,13 @@ class Setup:
                 f"{self.project.where('policy', *keys)}: this rule would never apply, because the "
                 f"capability has no `covers` for the text in brackets. Give its name alone."
             )
+
+    def _import(self, name: str, *keys: str | int) -> ModuleType:
+        module = import_user_module(self.project, name, *keys)
+        # A module can import its neighbours, so its whole package is as good as code.
+        top = sys.modules[name.partition(".")[0]]
+        self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])
+        return module
 
 
 def import_user_module(project: Project, name: str, *keys: str | int) -> ModuleType:

@@ -130,3 +130,11 @@ def test_a_capability_can_return_a_plan_which_the_agents_only_binds(office, uniq
     assert output(office, task_id) == '{"tag":"tagged lib"}'
     bound = office.run(unique, agent="reader", capabilities=["release"])["output"]
     assert "tag is not in the agent's `only`" in bound
+
+
+def test_the_command_shows_a_subtasks_hold(office):
+    (office.project / "plan.yaml").write_text("capability: release\narguments: {repo: app}\n")
+    command = office.spawn("chordal_workers", "plan", "plan.yaml")
+    assert command.wait() == 3
+    assert "the plan needs approval" in command.log
+    assert "touches app" in command.log

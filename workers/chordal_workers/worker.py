@@ -16,11 +16,7 @@ from chordal.core.capability import DEFAULT_POOL
 from chordal.core.catalog import Search
 from chordal.core.errors import InvalidInput
 from chordal.engine import erasure, holds, pausing, recovery, schedules, subtasks
-from chordal.engine.asking import Asking
 from chordal.engine.calls import Calls
-from chordal.engine.dispatch import Dispatch
-from chordal.engine.opening import Opening
-from chordal.engine.plans import Plans
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
 from chordal.engine.strays import Strays
@@ -39,6 +35,7 @@ from chordal_workers.intake import Intake
 from chordal_workers.pool import Threads
 from chordal_workers.probes import Probes
 from chordal_workers.pulse import Pulse
+from chordal_workers.turn_wiring import turns_of
 
 TURN_SECONDS = 900
 logger = logging.getLogger(__name__)
@@ -126,15 +123,7 @@ class Worker:
             with lock:
                 return open_once()
 
-        dispatch = Dispatch(self.stores, config.policy)
-        self.turns = Turns(
-            self.stores,
-            self.running,
-            Opening(self.stores, config.policy, search),
-            Asking(self.stores, self.telemetry.models(models), self.gate),
-            dispatch,
-            Plans(self.stores, config.policy, dispatch),
-        )
+        self.turns = turns_of(self, self.telemetry.models(models), search)
 
     def _open_index(self) -> Search:
         """On the first search, so that a worker which never searches loads no embedding model."""

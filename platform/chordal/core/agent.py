@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, field_validator
 
 from chordal.core.handoff import Next
-from chordal.core.hook_options import HookSpec
+from chordal.core.hook_options import HookSpec, parts
 from chordal.core.limits import Limits
 from chordal.core.policy import AgentPolicy
 from chordal.core.record import Record
@@ -43,6 +43,17 @@ class Agent(Record):
         if name not in ("tools", "plan") and not is_reference(name):
             raise ValueError("expected tools, plan, or a function as module:attribute")
         return name
+
+    @property
+    def uses_model(self) -> bool:
+        return not is_reference(self.evaluator)
+
+    @property
+    def references(self) -> list[str]:
+        """The user's code that it names."""
+        hooks = [*map(parts, self.hooks)]
+        checks = [options.get("function", "") for name, options in hooks if name == "check"]
+        return [*filter(is_reference, (self.evaluator, *(name for name, _ in hooks), *checks))]
 
     def to_yaml(self) -> str:
         import yaml

@@ -1,13 +1,30 @@
 """Hooks: code that sees, changes or stops what passes through a task."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from threading import Event as Flag
+from threading import Lock
+from typing import Any, TypeVar
 
-from chordal.core.call import Arguments, Call, Result
+from pydantic_core import to_jsonable_python
+
+from chordal.core import journal, shapes
+from chordal.core.call import Arguments, Call, Question, Result
+from chordal.core.errors import InvalidInput, TaskFailed
 from chordal.core.journal import Event
 from chordal.core.model import Reply
 from chordal.core.progress import Progress
 from chordal.core.task import Outcome, Scope
+
+T = TypeVar("T")
+
+
+class Suspend(BaseException):
+    """Ends a turn that will be taken again, after a wait or a question. Like a cancellation, it
+    is no `Exception`, so that a hook's own error handling lets it through."""
+
+    def __init__(self, until: Any) -> None:
+        self.until = until
 
 
 @dataclass
@@ -17,12 +34,61 @@ class Turn:
     scope: Scope
     number: int
     progress: Progress
+    token: str = ""
+    stopped: Flag = field(default_factory=Flag)
+    """Set when the task is cancelled or the deadline passes."""
+    consulting: Callable[..., Any] | None = None
     recorded: list[Event] = field(default_factory=list)
+    _lock: Any = field(default_factory=Lock)
 
     def record(self, type: str, data: dict[str, Any], step: str | None = None) -> None:
         event = Event(type, step or str(self.number), data)
-        self.recorded.append(event)
-        self.progress.extend([event])
+        with self._lock:  # Guards run side by side.
+            self.recorded.append(event)
+            self.progress.extend([event])
+
+    @property
+    def prompt(self) -> str:
+        return self.progress.prompt
+
+    @property
+    def input(self) -> dict[str, Any]:
+        return self.progress.input
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        return self.progress.kept
+
+    def keep(self, key: str, value: Any) -> None:
+        """Keep a JSON value with the task, for its later turns and calls on any worker."""
+        self.record(journal.KEPT, {"key": key, "value": to_jsonable_python(value)})
+
+    def show(self, key: str, text: str | None) -> None:
+        """Add to the model's instructions until the key is shown again. None takes it away."""
+        if self.progress.context.get(key) != text:
+            self.record(journal.CONTEXT, {"key": key, "text": text})
+
+    def ask(self, question: str, choices: Sequence[str] = ()) -> Any:
+        """A person's answer. The first time, the turn ends here with a hold; it is taken again
+        once that is decided. A denial fails the task."""
+        for hold in self.progress.holds.values():
+            own = hold.kind == "question" and not journal.is_call(hold.step)
+            if own and (hold.reason, hold.choices) == (question, tuple(choices)):
+                decision = self.progress.decisions[hold.id]
+                if decision.verdict != "answered":
+                    raise TaskFailed(f"The question {question!r} was {decision}.")
+                return decision.value
+        raise Suspend(Question(question, tuple(choices)))
+
+    def consult(
+        self, prompt: str, system: str = "", model: str | None = None, output: Any = None
+    ) -> Any:
+        """Ask a model on the task's account: its text, or with an `output` type, the object."""
+        assert self.consulting, "only a worker's turns can reach a model"
+        shape = output and shapes.as_data(output)
+        system += f"\n\nReply with {shapes.instruction(shape)}" if shape else ""
+        messages = [{"role": "system", "content": system.strip()}] if system else []
+        return self.consulting(self, [*messages, {"role": "user", "content": prompt}], model, shape)
 
 
 class Hook:
@@ -30,12 +96,13 @@ class Hook:
     workers. `TaskFailed` from a turn's method fails the task; `CallError` fails a call."""
 
     def initialize(self, turn: Turn) -> None:
-        """Before the task's first evaluation."""
+        """Before the agent's first evaluation."""
 
     def before_evaluation(self, turn: Turn) -> None:
-        """Before each request to the model. Record a `context` event to show it something."""
+        """Before each request to the model, or each run of the agent's function."""
 
     def after_evaluation(self, turn: Turn, reply: Reply) -> Reply:
+        """After each of the model's replies."""
         return reply
 
     def before_call(self, call: Call, arguments: Arguments) -> Arguments:
@@ -45,6 +112,23 @@ class Hook:
     def after_call(self, call: Call, result: Result) -> Result:
         return result
 
+    def check(self, turn: Turn, output: Any) -> str | None:
+        """Given the agent's answer. Feedback sends the agent round again."""
+        return None
+
+    def error(self, turn: Turn, error: Exception) -> Any:
+        """Given what is about to fail the task. Anything but None becomes its output instead."""
+        return None
+
     def terminate(self, turn: Turn, outcome: Outcome) -> Outcome:
         """Before a turn ends the task."""
         return outcome
+
+
+def returned(method: Callable[..., Any], value: object, kind: type[T]) -> T:
+    """A forgotten `return` is the likeliest mistake in a hook, so it gets a message of its own."""
+    if not isinstance(value, kind):
+        raise InvalidInput(
+            f"{method.__qualname__} must return a {kind.__name__}, not {value!r:.80}."
+        )
+    return value

@@ -10,18 +10,19 @@ SUBMITTED = "submitted"  # task: a Task. Always first.
 OFFERED = "offered"  # capabilities: {name: definition hash}, added to those already offered.
 CONTEXT = "context"  # key, text: shown to the model until replaced; no text takes it away.
 REPLIED = "replied"  # message, model, usage, seconds.
-SAID = "said"  # text: a further user message, such as feedback on a reply.
+SAID = "said"  # text: a further user message, such as feedback; corrects: what was invalid.
 CALLED = "called"  # capability, arguments.
 RETURNED = "returned"  # content, and error, json, usage, seconds where they apply.
 HELD = "held"  # hold: a Hold.
 DECIDED = "decided"  # decision: a Decision.
-RETRIED = "retried"  # cause (lost, deadline, unavailable, overflow), reason.
+RETRIED = "retried"  # cause (lost, deadline, unavailable, overflow, fallback), reason.
 WAITING = "waiting"  # state: of a call whose work now goes on elsewhere, and can be cancelled.
 REDACTED = "redacted"  # names, from: these variables' values were taken out of such an event.
 KEPT = "kept"  # key, value: a hook's state, until replaced.
 SPENT = "spent"  # usage: of a request besides the turn's own (with model, text), or of a subtask.
 ANSWERED = "answered"  # output: the agent's answer, which has yet to be checked and routed.
 HANDED = "handed"  # agent: the Agent that takes over; text: its prompt; input; shared.
+DRAFTED = "drafted"  # reply, data: a reply whose `after_evaluation` hooks must wait.
 SPAWNED = "spawned"  # task_id, hash: the call's subtask.
 PROPOSED = "proposed"  # plan: a Plan that the agent's evaluator made.
 REVIEWING = "reviewing"  # calls: {step: id}: a plan's calls that were sent to be reviewed.
@@ -32,7 +33,7 @@ TEXT = "text"  # text: a streamed piece of a reply. Sent to listeners, never sto
 RESERVED = (
     *(SUBMITTED, REPLIED, CALLED, RETURNED, HELD, DECIDED, RETRIED, FINISHED, TEXT),
     *(WAITING, REDACTED),
-    *(SPENT, ANSWERED, HANDED, SPAWNED, PROPOSED, REVIEWING, REVIEWED, CLEARED),
+    *(SPENT, DRAFTED, ANSWERED, HANDED, SPAWNED, PROPOSED, REVIEWING, REVIEWED, CLEARED),
 )
 """Written only together with the transition that they record, never by a capability."""
 

@@ -43,6 +43,9 @@ class ModelSettings(Record):
     """For servers that write tool calls into the reply's text."""
     options: dict[str, Any] = {}
     """Further fields for every request, such as `temperature`."""
+    fallback: tuple[str, ...] | None = None
+    """The models to ask while this one is down. For `fast` and `heavy`, by default, the other
+    tiers."""
     rpm: int | None = Field(None, gt=0)
     tpm: int | None = Field(None, gt=0)
     concurrency: int | None = Field(None, gt=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Self
 
 from chordal.core import journal
@@ -10,7 +11,7 @@ from chordal.core.bounds import Bounds
 from chordal.core.call import Result
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
-from chordal.core.limits import Usage
+from chordal.core.limits import DEFAULT_LIMITS, Limits, Usage
 from chordal.core.task import Outcome, State, Summary, Task
 
 
@@ -28,6 +29,12 @@ class Progress:
     """By hold id."""
     begun: bool = False
     """Whether the task's opening is over, so that it has gone or may go to the model."""
+    equipped: bool = False
+    """Whether the current agent has been initialized and offered its capabilities."""
+    answered: Event | None = None
+    """An answer that has been neither sent back nor handed on."""
+    handed: Event | None = None
+    """The last hand-off."""
     turns: int = 0
     usage: Usage = field(default_factory=Usage)
     outcome: Outcome | None = None
@@ -61,7 +68,7 @@ class Progress:
                 self.turns += 1
                 self.usage += Usage.load(data["usage"])
             case journal.OFFERED:
-                self.begun = True
+                self.begun = self.equipped = True
                 offers, bounds = data["capabilities"], self.bounds
                 self.offered |= (
                     {name: offers[name] for name in filter(bounds.lists, offers)}
@@ -89,6 +96,11 @@ class Progress:
             case journal.HANDED:
                 self.successors.append(Agent.load(data["agent"]))
                 self.offered, self.context = {}, {}
+                self.handed, self.answered, self.equipped = event, None, False
+            case journal.ANSWERED:
+                self.answered = event
+            case journal.SAID:
+                self.answered = None
 
     def since(self, marker: str, type: str) -> list[Event]:
         """The events of a type after the last of another, or else after the last hand-off."""
@@ -114,6 +126,39 @@ class Progress:
     def agent(self) -> Agent:
         """The one that has the task now."""
         return self.successors[-1] if self.successors else self.task.agent
+
+    @property
+    def prompt(self) -> str:
+        """The current agent's first user message."""
+        return str(self.handed.data["text"]) if self.handed else self.task.request.text
+
+    @property
+    def input(self) -> dict[str, Any]:
+        return dict(self.handed.data["input"] if self.handed else self.task.request.input or {})
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """The prompt, and the fields of every input and output so far. Later ones win."""
+        if self.handed:
+            return dict(self.handed.data["shared"])
+        return {"prompt": self.task.request.prompt} | self.input
+
+    @property
+    def exhausted(self) -> str | None:
+        """The limit that forbids another turn, if one does. An agent's `turns` counts its own."""
+        task = self.task
+        if not self.handed:
+            return task.limits.reached(self.turns, self.usage)
+        whole = task.limits.replace(turns=task.request.limits.turns)
+        own = self.agent.limits.over(Limits(turns=whole.turns or DEFAULT_LIMITS.turns))
+        since = Progress(task, [])
+        since.extend(takewhile(lambda event: event is not self.handed, reversed(self.events)))
+        return whole.reached(self.turns, self.usage) or own.reached(since.turns, since.usage)
+
+    @property
+    def cost_is_limited(self) -> bool:
+        limits = (self.task.request.limits, self.task.agent.limits, self.agent.limits)
+        return any(each.cost for each in limits)
 
     @property
     def model(self) -> str | None:

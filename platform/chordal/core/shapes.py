@@ -11,7 +11,7 @@ from chordal.core.capability import Definition
 from chordal.core.signature import Schema, schema_of, with_defaults
 
 
-def _as_data(value: Any) -> Any:
+def as_data(value: Any) -> Any:
     if isinstance(value, type) and issubclass(value, BaseModel):
         value = value.model_json_schema()
     if not isinstance(value, str | dict):
@@ -27,7 +27,7 @@ def _as_data(value: Any) -> Any:
     return value
 
 
-Shape = Annotated[str | dict[str, Any], BeforeValidator(_as_data)]
+Shape = Annotated[str | dict[str, Any], BeforeValidator(as_data)]
 
 
 def _checker(shape: Shape) -> Definition:

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 from pydantic_core import to_json
 
-from chordal.core import journal
+from chordal.core import journal, planning, shapes
 from chordal.core.call import Result
 from chordal.core.capability import PAGER
 from chordal.core.model import Message
 from chordal.core.progress import Progress
+from chordal.core.shapes import Shape
 
 PAGE_CHARS = 30_000
 """How much of a result the model sees at once."""
@@ -17,10 +18,28 @@ _UNFINISHED = Result("the task ended first, so it is not known whether this call
 
 
 def opening(progress: Progress) -> list[Message]:
-    task = progress.task
-    parts = (task.agent.system, task.request.system, *progress.context.values())
+    agent = progress.agent
+    parts = [agent.system, progress.task.request.system, *progress.context.values()]
+    if agent.output and not planning.is_due(progress):
+        parts.append(f"Your final answer is {shapes.instruction(agent.output)}")
     system = "\n\n".join(filter(None, parts))
     return [{"role": "system", "content": system}] if system else []
+
+
+def callable_now(progress: Progress) -> list[str]:
+    """The hashes of the definitions that a reply may call. An agent that plans calls none."""
+    return [] if progress.agent.evaluator == "plan" else [*progress.offered.values()]
+
+
+def demanded(progress: Progress) -> Shape | None:
+    """The type to ask for through `response_format`. Such a request has no tools, since many
+    servers refuse the two together. An agent with tools is asked once it stops calling them."""
+    if planning.is_due(progress):
+        return planning.SHAPE
+    if not (output := progress.agent.output) or not callable_now(progress):
+        return output
+    said = progress.since(journal.CALLED, journal.SAID)
+    return output if said and "corrects" in said[-1].data else None
 
 
 def exchange(progress: Progress, current: bool = True) -> list[Message]:
@@ -36,6 +55,10 @@ def exchange(progress: Progress, current: bool = True) -> list[Message]:
     for event in progress.events:
         if event.type == journal.SAID:
             messages.append({"role": "user", "content": event.data["text"]})
+        elif event.type == journal.HANDED:  # An agent sees nothing of those before it.
+            messages = (
+                [{"role": "user", "content": event.data["text"]}] if current else messages[:1]
+            )
         elif event.type == journal.REPLIED:
             messages.append(event.data["message"])
             for position, call in enumerate(event.data["message"].get("tool_calls", ())):

@@ -2,16 +2,21 @@
 
 import time
 from collections.abc import Callable, Sequence
-from threading import Event as Flag
+from functools import partial
+from typing import Any
 
-from chordal.core import compaction, journal, transcript
+from pydantic_core import to_jsonable_python
+
+from chordal.core import compaction, journal, shapes, transcript
 from chordal.core.capability import PAGER
 from chordal.core.errors import ContextOverflow, InvalidInput, TaskCancelled, Unavailable
-from chordal.core.hook import Hook, Turn
+from chordal.core.hook import Hook, Suspend, Turn, returned
 from chordal.core.journal import Event
-from chordal.core.model import ModelRequest, Models, Reply
+from chordal.core.limits import Usage
+from chordal.core.model import ModelRequest, Models, Reply, RequestedCall
 from chordal.core.progress import Progress
 from chordal.core.secrets import Stream
+from chordal.engine.choosing import Choosing
 from chordal.engine.moves import Wait
 from chordal.engine.opening import patiently
 from chordal.engine.stores import Stores
@@ -25,7 +30,9 @@ MAX_OVERFLOWS = 6
 
 def compose(stores: Stores, progress: Progress, model: str, budget: int | None) -> ModelRequest:
     """The request that follows from a journal. The same journal always gives the same one."""
-    tools = [item.tool for item in stores.catalog.definitions([*progress.offered.values()])]
+    shape = transcript.demanded(progress)
+    hashes = [] if shape else transcript.callable_now(progress)
+    tools = [item.tool for item in stores.catalog.definitions(hashes)]
     opening, own = transcript.opening(progress), transcript.exchange(progress)
     earlier = stores.earlier(progress, "conversation", CONVERSATION_TASKS)
     history = transcript.conversation(earlier)
@@ -33,7 +40,8 @@ def compose(stores: Stores, progress: Progress, model: str, budget: int | None) 
         rest = compaction.fit(history, own, budget - compaction.size([opening, tools]))
     else:
         rest = history + own
-    return ModelRequest(model, opening + rest, tools, progress.task.request.stream)
+    options = shapes.response_format(shape) if shape else {}
+    return ModelRequest(model, opening + rest, tools, progress.task.request.stream, options)
 
 
 def request_of(stores: Stores, progress: Progress, turn: int) -> ModelRequest:
@@ -46,20 +54,50 @@ def request_of(stores: Stores, progress: Progress, turn: int) -> ModelRequest:
     return compose(stores, before, data["model"], data.get("budget"))
 
 
+def _draft(turn: Turn) -> tuple[Reply, dict[str, Any]] | None:
+    if not (drafts := turn.progress.since(journal.REPLIED, journal.DRAFTED)):
+        return None
+    kept = drafts[-1].data["reply"]
+    calls = [RequestedCall(**call) for call in kept["calls"]]
+    reply = Reply(kept["message"], calls, Usage.load(kept["usage"]), kept["finish"])
+    return reply, drafts[-1].data["data"]
+
+
 class Asking:
-    def __init__(self, stores: Stores, models: Models, gate: Gate) -> None:
+    def __init__(self, stores: Stores, models: Models, gate: Gate, choosing: Choosing) -> None:
         self._stores = stores
         self._models = models
         self._gate = gate
+        self._choosing = choosing
 
-    def ask(self, turn: Turn, claim: Claim, stopped: Flag, hooks: Sequence[Hook]) -> Reply | Wait:
+    def ask(self, turn: Turn, hooks: Sequence[Hook]) -> Reply | Wait:
+        asked = _draft(turn) if hooks else None
+        if not asked:
+            for hook in hooks:
+                hook.before_evaluation(turn)
+            attempt = partial(self._attempt, turn)
+            outcome = self._choosing.attempt(turn, turn.progress.model, attempt)
+            if isinstance(outcome, Wait):
+                return outcome
+            asked = outcome
+        reply, data = asked
+        try:
+            for hook in hooks:
+                reply = returned(hook.after_evaluation, hook.after_evaluation(turn, reply), Reply)
+        except (Suspend, Unavailable):  # The hooks get the same reply when the turn is taken again.
+            draft = to_jsonable_python(asked[0])
+            turn.record(journal.DRAFTED, {"reply": draft, "data": data})
+            raise
+        except Exception:  # It was paid for, even if a hook stops it.
+            turn.record(journal.REPLIED, {"message": reply.message, **data})
+            raise
+        turn.record(journal.REPLIED, {"message": reply.message, **data})
+        return reply
+
+    def _attempt(self, turn: Turn, model: str) -> tuple[Reply, dict[str, Any]] | Wait:
+        """The reply, and what its event says besides the message."""
         progress, task = turn.progress, turn.progress.task
-        model = self._models.resolve(task.request.model or task.agent.model)
-        if task.limits.cost and not self._models.has_price(model):
-            raise InvalidInput(
-                f"The task has a cost limit, but {model!r} has no known price. "
-                f"Give it a `price` under `models:` in the project file."
-            )
+        claim = Claim(turn.scope, str(turn.number), turn.token)
         self._offer_pager(turn)
         budget = self._budget(progress, model)
         secrets = self._stores.ledger.secrets
@@ -78,7 +116,7 @@ class Asking:
                 self._stores.ledger.stream(task.id, event)
 
         def on_text(text: str) -> None:
-            if stopped.is_set():
+            if turn.stopped.is_set():
                 raise TaskCancelled
             send(stream.feed(text))
 
@@ -97,12 +135,7 @@ class Asking:
             "seconds": round(time.monotonic() - start, 3),
             **({"budget": budget} if budget else {}),
         }
-        try:
-            for hook in hooks:
-                reply = hook.after_evaluation(turn, reply)
-        finally:  # It was paid for, even if a hook stops it.
-            turn.record(journal.REPLIED, {"message": reply.message, **data})
-        return reply
+        return reply, data
 
     def complete(
         self, claim: Claim, request: ModelRequest, on_text: Callable[[str], None] | None = None

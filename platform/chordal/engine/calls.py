@@ -16,6 +16,7 @@ from chordal.core import journal
 from chordal.core.call import Call, CallSpec, Later, Question, Result
 from chordal.core.capability import Capability
 from chordal.core.errors import CallError, Interrupted, Unavailable
+from chordal.core.hook import returned
 from chordal.core.journal import Event
 from chordal.core.plan import Plan
 from chordal.core.record import storable
@@ -128,7 +129,7 @@ class Calls:
                 facts["json"] = True
             try:
                 for hook in self._vetting.hooks(spec):
-                    ending = hook.after_call(call, ending)
+                    ending = returned(hook.after_call, hook.after_call(call, ending), Result)
             except Exception as error:
                 return _failure(error)
         return ending

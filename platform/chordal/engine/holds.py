@@ -18,7 +18,7 @@ def open_holds(stores: Stores, filter: HoldFilter) -> list[Hold]:
     """Oldest first."""
     if filter.task_id is None:
         return stores.queries.open_holds(filter.tenant, filter.offset, filter.limit)
-    holds = sorted(_holds_under(stores, filter.task_id), key=lambda hold: hold.created_at)
+    holds = [*_holds_under(stores, filter.task_id)]
     holds = [hold for hold in holds if filter.tenant in (None, hold.tenant)]
     return holds[filter.offset : filter.offset + filter.limit]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from chordal import wire
-from chordal.core import journal
+from chordal.core import binding, journal
 from chordal.core.errors import NotFound
 from chordal.core.journal import Event
 from chordal.core.limits import Usage
@@ -18,7 +18,10 @@ ORPHANED = "Cancelled, since its parent task ended."
 def prepare(stores: Stores, task_id: str, request: Request) -> Task:
     """Bind a request to its agent's current definition. Raises if it names what isn't there."""
     catalog = stores.catalog.current()
-    fields = {"id": task_id, "request": request, "agent": catalog.agent(request.agent)}
+    agent = catalog.agent(request.agent)
+    fields = {"id": task_id, "request": binding.checked(request, agent), "agent": agent}
+    if agent.next:
+        fields["team"] = [*binding.team_of(agent, catalog)]
     task = Task.parse(fields, "The task")
     if catalog.published:
         for name in task.named:

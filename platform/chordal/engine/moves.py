@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from chordal.core.hold import Hold
 from chordal.core.task import Outcome
@@ -21,6 +22,13 @@ class Wait:
 
     seconds: float = 0
     list: str | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What an evaluator ends with. Checks and routers make a move of it."""
+
+    output: Any
 
 
 Move = Outcome | Chord | Wait | Hold

@@ -9,22 +9,35 @@ from chordal.core.agent import MAX_OFFERED
 from chordal.core.catalog import Catalog, Search
 from chordal.core.errors import InvalidInput, Unavailable
 from chordal.core.hold import Hold
-from chordal.core.hook import Hook, Turn
+from chordal.core.hook import Hook, Suspend, Turn
 from chordal.core.policy import Policy
 from chordal.core.progress import Progress
-from chordal.core.task import State, Task
+from chordal.core.task import State
 from chordal.engine import resuming
 from chordal.engine.moves import Move, Wait
 from chordal.engine.stores import Stores
 
 NEIGHBOURS = 20
 """How far back to look among the tasks that share a key or a conversation."""
+LASTING = (journal.RETRIED, journal.SPENT, journal.KEPT)
+"""The events that stand when an opening is broken off."""
 logger = logging.getLogger(__name__)
 
 
 def patiently(progress: Progress) -> Wait:
     """A wait that grows with the time waited, so that long waits cost little."""
     return Wait(min(10, max(0.05, (time.time() - progress.created) / 10)))
+
+
+def _wants(progress: Progress) -> tuple[tuple[str, ...], int]:
+    """The capabilities that the current agent is offered by name, and how many by a search."""
+    task, agent = progress.task, progress.agent
+    if not agent.uses_model or agent.only == ():
+        return (), 0
+    if progress.handed:  # What the request named was for the first agent.
+        request = task.request.replace(capabilities=None, search=None)
+        task = task.replace(agent=agent, request=request)
+    return task.named, task.search
 
 
 class Opening:
@@ -36,20 +49,26 @@ class Opening:
     def begin(self, turn: Turn, hooks: Sequence[Hook]) -> Move | None:
         """Returns a move if the task can't go to the model yet, or never will."""
         task = turn.progress.task
-        if move := self._behind_others(turn.progress) or self._approval(turn):
-            return move
-        if task.origin and task.origin.turns:
-            return resuming.inherit(self._stores, self._policy, turn, task.origin)
+        if not turn.progress.begun:  # Or else the task has been handed to another agent.
+            if move := self._behind_others(turn.progress) or self._approval(turn):
+                return move
+            if task.origin and task.origin.turns:
+                return resuming.inherit(self._stores, self._policy, turn, task.origin)
         catalog = self._stores.catalog.current()
-        if not catalog.published and (task.request.plan or task.named or task.search):
+        if not catalog.published and (task.request.plan or _wants(turn.progress) != ((), 0)):
             logger.info("Task %s waits for the first capability worker to start.", task.id)
             return patiently(turn.progress)
         if task.request.plan:
             turn.record(journal.OFFERED, {"capabilities": {}})
             return None
-        for hook in hooks:
-            hook.initialize(turn)
-        offered = {name: catalog.capability(name).hash for name in self._choose(task, catalog)}
+        try:
+            for hook in hooks:
+                hook.initialize(turn)
+            names = self._choose(turn.progress, catalog)
+        except (Suspend, Unavailable):  # All of this will be done again.
+            turn.recorded[:] = [event for event in turn.recorded if event.type in LASTING]
+            raise
+        offered = {name: catalog.capability(name).hash for name in names}
         turn.record(journal.OFFERED, {"capabilities": offered})
         return None
 
@@ -84,17 +103,22 @@ class Opening:
             approvers=self._policy.approvers_of(None),
         )
 
-    def _choose(self, task: Task, catalog: Catalog) -> list[str]:
-        named = task.named
+    def _choose(self, progress: Progress, catalog: Catalog) -> list[str]:
+        (named, search), bounds = _wants(progress), progress.bounds
+        if not named and search and (only := progress.agent.only):
+            named = tuple(name for name in only if name in catalog.capabilities)[:MAX_OFFERED]
+            search *= len(named) < len(only)  # For the globs.
+        if bounds.only:
+            named = tuple(filter(bounds.lists, named))
         if len(named) > MAX_OFFERED:
             raise InvalidInput(
                 f"The task names {len(named)} capabilities; the limit is {MAX_OFFERED}."
             )
-        if not (count := min(task.search, MAX_OFFERED - len(named))):
+        if not (count := min(search, MAX_OFFERED - len(named))):
             return list(named)
 
         def allowed(name: str) -> bool:
-            return name not in named and not self._policy.denies(name)
+            return name not in named and bounds.admits(self._policy, name)
 
-        matches = self._search().search(catalog, task.request.text, count, allowed)
+        matches = self._search().search(catalog, progress.prompt, count, allowed)
         return [*named, *(match.name for match in matches)]

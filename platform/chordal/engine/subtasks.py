@@ -12,7 +12,7 @@ from chordal.core.journal import Event
 from chordal.core.limits import Limits
 from chordal.core.plan import Plan
 from chordal.core.progress import Progress
-from chordal.core.task import Parent, Request, State, Subtask
+from chordal.core.task import Parent, Request, State, Subtask, Task
 from chordal.engine import lifecycle
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Claim
@@ -42,7 +42,8 @@ def spawn(
         raise CallError(str(error)) from None
     own = lifecycle.scope_of(child, scope.root_id or scope.id, current_trace() or scope.trace)
     wake = wire.call(scope, step, spec.replace(state=True, subtask=child_id), definition)
-    event = Event(journal.SPAWNED, step, {"task_id": child_id, "hash": child.hash})
+    stored = Task.load(stores.ledger.secrets.redact(child.plain()))  # As the journal will have it.
+    event = Event(journal.SPAWNED, step, {"task_id": child_id, "hash": stored.hash})
     stores.ledger.spawn(
         claim, event, wake, child, own, wire.started(child_id), wire.run(own, child.request)
     )

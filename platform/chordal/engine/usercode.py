@@ -1,6 +1,8 @@
 """The hooks and functions that agents name. Each module is imported when it is first needed."""
 
+from collections.abc import Awaitable
 from functools import reduce
+from inspect import isawaitable
 from threading import RLock
 from typing import Any
 
@@ -12,6 +14,18 @@ from chordal.core.hook import Hook
 from chordal.core.hook_options import HookSpec
 from chordal.plugins import import_user_module
 from chordal.project import Project
+
+
+def settled(value: Any) -> Any:
+    """What a function returned, also if it is async."""
+    if not isawaitable(value):
+        return value
+    import asyncio
+
+    async def awaited(awaitable: Awaitable[Any]) -> Any:
+        return await awaitable
+
+    return asyncio.run(awaited(value))
 
 
 class UserCode:

@@ -7,7 +7,7 @@ from chordal.core import hook_options
 from chordal.core.call import Call, CallSpec
 from chordal.core.capability import Capability, Footprint
 from chordal.core.errors import CallError
-from chordal.core.hook import Hook
+from chordal.core.hook import Hook, returned
 from chordal.core.policy import Ruling
 from chordal.core.radius import Review
 from chordal.core.secrets import has_mark
@@ -39,7 +39,7 @@ class Vetting:
             return spec
         arguments = deepcopy(spec.arguments)  # A hook may change them in place.
         for hook in hooks:
-            arguments = hook.before_call(call, arguments)
+            arguments = returned(hook.before_call, hook.before_call(call, arguments), dict)
         if spec.hooked or arguments == spec.arguments:
             return spec.replace(hooked=True)
         if problem := capability.definition.problem_with(arguments):

@@ -7,6 +7,7 @@ from typing import Any
 
 from chordal.client import Client
 from chordal.core import journal
+from chordal.core.hold import Hold
 from chordal.core.journal import Event
 from chordal.core.progress import Progress
 from chordal.interfaces.cli import wording
@@ -15,7 +16,12 @@ from chordal.interfaces.cli.prompts import Prompt
 
 PATIENCE_SECONDS = 3
 """How long nothing may happen before we look whether any worker is there."""
-_SILENT = (journal.SUBMITTED, journal.REPLIED, journal.CONTEXT)
+SUBTASK_SECONDS = 0.5
+"""How often we look for a subtask's holds."""
+_SILENT = (
+    *(journal.SUBMITTED, journal.REPLIED, journal.CONTEXT, journal.KEPT, journal.DRAFTED),
+    *(journal.ANSWERED, journal.REVIEWING, journal.REVIEWED),
+)
 
 
 class Follower:
@@ -36,14 +42,29 @@ class Follower:
             threading.Thread(target=self._listen, args=(len(progress.events),), daemon=True).start()
         self._warn_if_unserved()
         while not progress.outcome:
-            if self._events.empty() and progress.open_holds:
-                ask = ask and self._ask(progress)
-                if not (ask or wait) and _is_stuck(progress):
+            if self._events.empty() and (holds := self.holds(progress)):
+                ask = ask and self._ask(holds)
+                if not (ask or wait) and self._is_stuck(progress):
                     break
-            if event := self._next():
+            if event := self._next(SUBTASK_SECONDS if progress.open_subtasks else PATIENCE_SECONDS):
                 self._show(event)
                 progress.extend([event] * (event.type != journal.TEXT))
         return progress
+
+    def holds(self, progress: Progress) -> list[Hold]:
+        """A subtask's holds are not in this task's journal, but it waits for them all the same."""
+        if progress.open_subtasks:
+            return self._client.holds(task_id=self._task_id)
+        return progress.open_holds
+
+    def _is_stuck(self, progress: Progress) -> bool:
+        """Whether nothing can move until a person decides."""
+        held = {hold.step for hold in progress.open_holds}
+        for step, child in progress.subtasks.items():
+            if step not in progress.results and self._is_stuck(self._client.task(child)):
+                held.add(step)
+        calls = {event.step for event in progress.find(journal.CALLED)}
+        return bool(held) and calls <= held | progress.results.keys()
 
     def _listen(self, after: int) -> None:
         try:
@@ -52,9 +73,9 @@ class Follower:
         except Exception as error:
             self._events.put(error)
 
-    def _next(self) -> Event | None:
+    def _next(self, seconds: float) -> Event | None:
         try:
-            event = self._events.get(timeout=PATIENCE_SECONDS)
+            event = self._events.get(timeout=seconds)
         except Empty:
             self._warn_if_unserved()
             return None
@@ -62,9 +83,9 @@ class Follower:
             raise event
         return event
 
-    def _ask(self, progress: Progress) -> bool:
+    def _ask(self, holds: list[Hold]) -> bool:
         """Returns whether there is still someone to ask."""
-        hold = min(progress.open_holds, key=lambda hold: [*map(int, hold.step.split("."))])
+        hold = min(holds, key=lambda hold: [*map(int, hold.step.split("."))])
         try:
             if not self._client.hold(hold.id)[1]:
                 Prompt(self._client, hold).ask()
@@ -118,14 +139,7 @@ class Follower:
             write(as_text(output))
 
 
-def _is_stuck(progress: Progress) -> bool:
-    """Whether nothing can move until a person decides."""
-    held = {hold.step for hold in progress.open_holds}
-    calls = {event.step for event in progress.find(journal.CALLED)}
-    return bool(held) and calls <= held | progress.results.keys()
-
-
-def print_holds(progress: Progress) -> None:
-    for hold in progress.open_holds:
+def print_holds(progress: Progress, holds: list[Hold] | None = None) -> None:
+    for hold in holds or progress.open_holds:
         write(f"{wording.explain(hold)}\n  {wording.ways(hold)}")
     say(f"Task {progress.task.id} is held. It carries on once decided.", "yellow")

@@ -85,8 +85,8 @@ def run(
     if fleeting and (model or not (agent or settings.project_file.exists())):
         check_model(settings, model)  # No agent has a say, so this needn't wait for the catalog.
     with Client(settings) as client:
-        if fleeting and not model:
-            check_model(settings, client.catalog().agent(agent).model)
+        if fleeting and not model and (found := client.catalog().agent(agent)).uses_model:
+            check_model(settings, found.model)
         task_id = client.submit_request(request)
         if detach:
             return emit({"id": task_id}) if json else write(task_id)
@@ -127,7 +127,9 @@ def _stay(follower: Follower, wait: bool, json: bool) -> None:
     progress = follower.follow(ask=at_terminal(), wait=wait)
     facts: dict[str, Any] = {"id": progress.task.id, "state": progress.state}
     if not progress.outcome:
-        emit(facts | {"holds": progress.open_holds}) if json else print_holds(progress)
+        holds = follower.holds(progress)
+        facts |= {"state": "held", "holds": holds}
+        emit(facts) if json else print_holds(progress, holds)
         raise typer.Exit(Exit.HELD)
     try:
         result = progress.outcome.result(progress.task.id)

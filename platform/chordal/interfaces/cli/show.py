@@ -8,9 +8,10 @@ from chordal.client import Client
 from chordal.core import journal
 from chordal.core.errors import InvalidInput, NotFound
 from chordal.core.progress import Progress
+from chordal.core.tree import Tree
 from chordal.interfaces.cli import wording
 from chordal.interfaces.cli.options import TaskId, text
-from chordal.interfaces.cli.output import Json, as_json, as_text, count, emit, table, write
+from chordal.interfaces.cli.output import Json, as_json, as_text, brief, count, emit, table, write
 from chordal.interfaces.cli.session import connect
 
 RECENT = 1000
@@ -28,14 +29,16 @@ def show(
     with connect() as client:
         progress = client.task(find_task(client, task))
         details = None if turn is None else _turn(client, progress, turn)
+        tree = client.tree(progress.task.id)
     if details:
         emit(details) if json else _print_turn(details)
     elif json:
         output = progress.outcome and progress.outcome.output
         more = {"output": output, "holds": progress.open_holds, "events": progress.events}
-        emit(progress.summary.plain() | more)
+        emit(progress.summary.plain() | more | {"tree": tree, "intact": tree.intact})
     else:
         _print_timeline(progress)
+        _print_tree(progress, tree)
 
 
 def find_task(client: Client, given: str) -> str:
@@ -63,6 +66,28 @@ def _print_timeline(progress: Progress) -> None:
         write(f"\n{wording.explain(hold)}\n  {wording.ways(hold)}")
     if outcome := progress.outcome:
         write(f"\n{outcome.error or as_text(outcome.output)}")
+
+
+def _print_tree(progress: Progress, tree: Tree) -> None:
+    if parent := progress.task.parent:
+        write(f"\nIt is a subtask of {parent.id}, for its call {parent.step}.", "dim")
+    if tree.subtasks or tree.missing:
+        write("\n" + "\n".join(_branches(tree)))
+        if tree.intact:
+            write("The hash chain holds.", "dim")
+        else:
+            write("The hash chain is broken: a request has changed since it was admitted.", "red")
+
+
+def _branches(tree: Tree) -> list[str]:
+    task = tree.task
+    facts = f"{task.id} {task.agent} {task.state} {tree.hash[:12]}{' BROKEN' * tree.broken}"
+    lines = [f"{facts}  {brief(task.prompt, 40)}"]
+    below = [*map(_branches, tree.subtasks), *([f"{id} is no longer kept"] for id in tree.missing)]
+    for position, (first, *rest) in enumerate(below, 1):
+        fork, stem = ("└─ ", "   ") if position == len(below) else ("├─ ", "│  ")
+        lines += [fork + first, *(stem + line for line in rest)]
+    return lines
 
 
 def _turn(client: Client, progress: Progress, turn: int) -> dict[str, Any]:

@@ -47,6 +47,15 @@ def _describe(event: Event, data: dict[str, Any]) -> str:
             return decided(Decision.load(data["decision"]))
         case journal.RETRIED:
             return f"{data['cause']}: {data.get('reason', '')}".removesuffix(": ")
+        case journal.HANDED:
+            return f"to agent {data['agent'].get('name', 'default')}: {data['text']}"
+        case journal.SPAWNED:
+            return f"subtask {data['task_id']}"
+        case journal.SPENT:
+            cost = f"{data.get('model', 'subtasks')}, {spent(Usage.load(data['usage']))}"
+            return f"({cost}) {data.get('text', '')}"
+        case journal.CLEARED:
+            return f"the plan runs, {f'approved by {by}' if (by := data['by']) else 'unasked'}"
         case journal.FINISHED:
             outcome = Outcome.load(data["outcome"])
             ending = f"{outcome.state} after {count(outcome.turns, 'turn')}, {spent(outcome.usage)}"
@@ -65,7 +74,8 @@ def explain(hold: Hold) -> str:
         choices = [f"  {number}. {choice}" for number, choice in enumerate(hold.choices, 1)]
         return "\n".join([f"Question {hold.id}:", _quoted(hold.reason), *choices])
     what = "was interrupted" if hold.kind == "interrupted" else "needs approval"
-    lines = [f"Hold {hold.id}: {hold.capability or 'the task'} {what}"]
+    whole = "the plan" if hold.radius else "the task"
+    lines = [f"Hold {hold.id}: {hold.capability or whole} {what}"]
     lines.append(_quoted(f"Why: {hold.reason}"))
     for name, value in hold.arguments.items():
         text = as_text(value)

@@ -33,7 +33,8 @@ local function room(size)
       local places = redis.call('HGETALL', busy)
       for i = 1, #places, 2 do
         local step, task = string.match(places[i + 1], '^(.-)|(.*)')
-        if not owned_step(task, step, places[i]) then redis.call('HDEL', busy, places[i]) end
+        local claim = string.match(places[i], '^[^#]*') -- A turn's further requests add #KEY.
+        if not owned_step(task, step, claim) then redis.call('HDEL', busy, places[i]) end
       end
     end
     free = math.min(free, concurrency - redis.call('HLEN', busy))

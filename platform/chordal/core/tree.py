@@ -1,0 +1,39 @@
+"""A task with its subtasks, and whether the chain of hashes between them holds."""
+
+from collections.abc import Callable
+from typing import Self
+
+from chordal.core import journal
+from chordal.core.errors import NotFound
+from chordal.core.progress import Progress
+from chordal.core.record import Record
+from chordal.core.task import Summary
+
+
+class Tree(Record):
+    task: Summary
+    hash: str
+    broken: bool = False
+    """Its request, or its parent's, is not the one that was there when it was admitted."""
+    subtasks: tuple["Tree", ...] = ()
+    missing: tuple[str, ...] = ()
+    """Subtasks that have left the archive."""
+
+    @classmethod
+    def of(cls, progress: Progress, find: Callable[[str], Progress]) -> Self:
+        own, subtasks, missing = progress.task.hash, [], []
+        for event in progress.find(journal.SPAWNED):
+            try:
+                child = find(event.data["task_id"])
+            except NotFound:
+                missing.append(event.data["task_id"])
+                continue
+            tree, parent = cls.of(child, find), child.task.parent
+            # A retry shows its origin's subtasks, which hang from the origin's hash.
+            linked = event.data.get("inherited") or (parent and parent.hash == own)
+            subtasks.append(tree.replace(broken=not linked or tree.hash != event.data["hash"]))
+        return cls(task=progress.summary, hash=own, subtasks=(*subtasks,), missing=(*missing,))
+
+    @property
+    def intact(self) -> bool:
+        return not self.broken and all(each.intact for each in self.subtasks)

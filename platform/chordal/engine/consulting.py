@@ -1,0 +1,66 @@
+"""A model request besides the turn's own, as guards, judges and routers make."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+from pydantic_core import to_json
+
+from chordal.core import journal, shapes
+from chordal.core.errors import TaskFailed
+from chordal.core.hook import Suspend, Turn
+from chordal.core.model import Message, ModelRequest
+from chordal.core.shapes import Shape
+from chordal.engine.asking import Asking
+from chordal.engine.choosing import Choosing
+from chordal.engine.moves import Wait
+from chordal.engine.stores import Stores
+from chordal.ledger.transitions import Claim
+
+MAX_ATTEMPTS = 3
+
+
+class Consulting:
+    def __init__(self, stores: Stores, choosing: Choosing, asking: Asking) -> None:
+        self._stores = stores
+        self._choosing = choosing
+        self._asking = asking
+
+    def __call__(
+        self, turn: Turn, messages: Sequence[Message], model: str | None, output: Shape | None
+    ) -> Any:
+        messages = self._stores.ledger.secrets.redact(messages)
+        if not output:
+            return self._text(turn, messages, model, {})
+        for _ in range(MAX_ATTEMPTS):
+            text = self._text(turn, messages, model, shapes.response_format(output))
+            try:
+                return shapes.read(output, text)
+            except ValueError as error:
+                problem = str(error)
+            again = f"That can't be used: {problem}. Reply with {shapes.instruction(output)}"
+            exchange = [{"role": "assistant", "content": text}, {"role": "user", "content": again}]
+            messages = [*messages, *exchange]
+        raise TaskFailed(f"A model gave no usable reply in {MAX_ATTEMPTS} attempts: {problem}")
+
+    def _text(
+        self, turn: Turn, messages: Sequence[Message], name: str | None, options: dict[str, Any]
+    ) -> str:
+        """The journal keeps the reply, so a turn that is taken again doesn't pay again."""
+        name = name or turn.progress.model
+        key = sha256(to_json([name, messages, options])).hexdigest()[:16]
+        for event in turn.progress.find(journal.SPENT):
+            if event.data.get("request") == key:
+                return str(event.data["text"])
+        claim = Claim(turn.scope, str(turn.number), f"{turn.token}#{key}")
+
+        def ask(model: str) -> str:
+            reply = self._asking.complete(claim, ModelRequest(model, messages, options=options))
+            if isinstance(reply, Wait):
+                raise Suspend(reply)
+            usage = reply.usage.model_dump(exclude_defaults=True)
+            data = {"model": model, "usage": usage, "request": key, "text": reply.text}
+            turn.record(journal.SPENT, data)
+            return reply.text
+
+        return self._choosing.attempt(turn, name, ask)

@@ -1,0 +1,148 @@
+"""How an agent gets its answer: the tool loop, plan then execute, or the user's function."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_json, to_jsonable_python
+
+from chordal.core import journal, planning, shapes, transcript
+from chordal.core.errors import InvalidInput, TaskFailed
+from chordal.core.hook import Hook, Suspend, Turn
+from chordal.core.model import Reply
+from chordal.core.plan import Plan
+from chordal.engine.asking import Asking
+from chordal.engine.dispatch import Dispatch
+from chordal.engine.moves import Answer, Chord, Move, Wait
+from chordal.engine.plans import Plans, output_of
+from chordal.engine.stores import Stores
+from chordal.engine.usercode import UserCode, settled
+
+MAX_CORRECTIONS = 2
+"""How often a reply that was asked for through `response_format` is sent back."""
+
+
+class Evaluators:
+    def __init__(
+        self, stores: Stores, asking: Asking, dispatch: Dispatch, plans: Plans, code: UserCode
+    ) -> None:
+        self._stores = stores
+        self._asking = asking
+        self._dispatch = dispatch
+        self._plans = plans
+        self._code = code
+
+    def evaluate(self, turn: Turn, hooks: Sequence[Hook]) -> Move | Answer:
+        match turn.progress.agent.evaluator:
+            case "tools":
+                return self._tool_loop(turn, hooks)
+            case "plan":
+                return self._plan_then_execute(turn, hooks)
+        return self._function(turn, hooks)
+
+    def _tool_loop(self, turn: Turn, hooks: Sequence[Hook]) -> Move | Answer:
+        reply, output = self._reply(turn, hooks), turn.progress.agent.output
+        if reply.calls:
+            # Checked before the calls run, since no turn would be left to use their results.
+            keep_to_limits(turn)
+            return self._dispatch.chord(turn, reply)
+        try:
+            return Answer(shapes.read(output, reply.text) if output else reply.text)
+        except ValueError as error:
+            return _correct(turn, "output", str(error))
+
+    def _plan_then_execute(self, turn: Turn, hooks: Sequence[Hook]) -> Move | Answer:
+        progress = turn.progress
+        if planning.is_due(progress):
+            offered = self._stores.catalog.definitions([*progress.offered.values()])
+            if planning.KEY not in progress.context:
+                turn.show(planning.KEY, planning.instruction(offered))
+            try:
+                plan = planning.read(self._reply(turn, hooks).text, offered)
+            except ValueError as error:
+                return _correct(turn, "plan", str(error))
+            keep_to_limits(turn)
+            turn.show(planning.KEY, None)
+            turn.record(journal.PROPOSED, {"plan": plan and plan.plain()})
+            if not plan:
+                turn.record(journal.SAID, {"text": planning.report({})})
+                return Chord()
+        if plan := _under_way(turn):
+            results = self._plans.advance(turn, plan)
+            if not isinstance(results, dict):
+                return results
+            turn.record(journal.SAID, {"text": planning.report(results)})
+            return Chord()
+        return self._tool_loop(turn, hooks)
+
+    def _function(self, turn: Turn, hooks: Sequence[Hook]) -> Move | Answer:
+        agent = turn.progress.agent
+        if not (plan := _under_way(turn)):
+            for hook in hooks:
+                hook.before_evaluation(turn)
+            value = settled(_call(self._code.find(agent.evaluator), turn))
+            if isinstance(value, Plan):
+                turn.record(journal.PROPOSED, {"plan": (plan := value).plain()})
+        if plan:
+            results = self._plans.advance(turn, plan)
+            if not isinstance(results, dict):
+                return results
+            value = output_of(results)
+        try:
+            value = to_jsonable_python(value)
+            to_json(value)
+            return Answer(shapes.conform(agent.output, value) if agent.output else value)
+        except ValueError as error:
+            raise TaskFailed(f"{agent.evaluator} returned invalid output: {error}") from None
+
+    def _reply(self, turn: Turn, hooks: Sequence[Hook]) -> Reply:
+        if turn.progress.subtasks:  # They may have used up the budget since it was last checked.
+            keep_to_limits(turn)
+        reply = self._asking.ask(turn, hooks)
+        if isinstance(reply, Wait):
+            raise Suspend(reply)
+        if reply.finish == "refused" or (reply.finish == "truncated" and not reply.calls):
+            said = (reply.message.get("refusal") or reply.text)[:500]
+            raise TaskFailed(f"The reply was {reply.finish}: {said!r}")
+        return reply
+
+
+def keep_to_limits(turn: Turn) -> None:
+    if limit := turn.progress.exhausted:
+        raise TaskFailed(f"The task reached its {limit}.")
+
+
+def _correct(turn: Turn, what: str, problem: str) -> Chord:
+    """Send the reply back. The next request has `response_format` and no tools, since many
+    servers refuse the two together."""
+    progress = turn.progress
+    said = progress.since(journal.ANSWERED, journal.SAID)
+    earlier = sum(event.data.get("corrects") == what for event in said)
+    unprompted = what == "output" and bool(transcript.callable_now(progress))
+    if earlier - unprompted >= MAX_CORRECTIONS:
+        raise TaskFailed(f"The model gave an invalid {what} {earlier + 1} times. Last: {problem}")
+    if limit := progress.exhausted:
+        raise TaskFailed(f"The task reached its {limit} with an invalid {what}: {problem}")
+    text = f"That is not a valid {what}: {problem}. Reply with only the JSON object."
+    turn.record(journal.SAID, {"text": text, "corrects": what})
+    return Chord()
+
+
+def _under_way(turn: Turn) -> Plan | None:
+    proposed = turn.progress.since(journal.SAID, journal.PROPOSED)
+    return Plan.load(proposed[-1].data["plan"]) if proposed else None
+
+
+def _call(function: Any, turn: Turn) -> Any:
+    """Its parameters are filled by name, from the task's shared values and `turn`."""
+    known = turn.progress.shared | {"prompt": turn.prompt, "turn": turn}
+    given: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            given = turn.input | given
+        elif name in known:
+            given[name] = known[name]
+        elif parameter.default is parameter.empty:
+            evaluator = turn.progress.agent.evaluator
+            raise InvalidInput(f"{evaluator} takes {name!r}, but the task has {', '.join(known)}.")
+    return function(**given)

@@ -1,0 +1,100 @@
+"""Handing a task over to the next agent."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from chordal.core import journal, shapes
+from chordal.core.agent import DEFAULT_AGENT, Agent
+from chordal.core.conditions import condition
+from chordal.core.errors import InvalidInput, TaskFailed
+from chordal.core.handoff import Handoff
+from chordal.core.hook import Turn
+from chordal.core.values import pick
+from chordal.engine.stores import Stores
+
+MAX_HANDOFFS = 10
+TrackRecord = Callable[[Turn, Sequence[Agent]], Agent | None]
+"""Picks the agent that has done best at such tasks. With None, a model picks."""
+
+
+class Router:
+    def __init__(self, stores: Stores, track_record: TrackRecord = lambda *_: None) -> None:
+        self._stores = stores
+        self._track_record = track_record
+
+    def hand_over(self, turn: Turn, output: Any) -> bool:
+        """Records the hand-off, if the agent's `next` has one for this output."""
+        progress, agent = turn.progress, turn.progress.agent
+        if not agent.next:
+            return False
+        fields = output if isinstance(output, dict) else {}
+        shared = progress.shared | {"output": output} | fields
+        if not (handoff := next((h for h in agent.next if _applies(agent, h, shared)), None)):
+            return False
+        if len(progress.successors) >= MAX_HANDOFFS:
+            names = " -> ".join(each.name for each in (progress.task.agent, *progress.successors))
+            raise TaskFailed(f"The task reached its limit of {MAX_HANDOFFS} hand-offs: {names}.")
+        successor = self._successor(turn, handoff, shared)
+        given = _input(successor, handoff, shared)
+        text = _brief(shared) if given is None else to_json(given).decode()
+        definition = successor.model_dump(mode="json", exclude_defaults=True)
+        data = {"agent": definition, "text": text, "shared": shared | (given or {})}
+        turn.record(journal.HANDED, data | {"input": given or {}})
+        if successor.uses_model and (limit := progress.exhausted):
+            raise TaskFailed(f"The task reached its {limit}.")
+        return True
+
+    def _successor(self, turn: Turn, handoff: Handoff, shared: Mapping[str, Any]) -> Agent:
+        progress, catalog = turn.progress, self._stores.catalog.current()
+        team = {agent.name: agent for agent in (progress.task.agent, *progress.task.team)}
+        names = handoff.names or sorted(
+            catalog.agents.keys() - {progress.agent.name, DEFAULT_AGENT}
+        )
+        agents = [team.get(name) or catalog.agent(name) for name in names]
+        if not agents:
+            raise InvalidInput(
+                f"{progress.agent.name} has `next: auto`, and there is no other agent."
+            )
+        if len(agents) == 1:
+            return agents[0]
+        if handoff.auto is not None and (best := self._track_record(turn, agents)):
+            return best
+        listed = "\n".join(f"- {agent.name}: {agent.description}" for agent in agents)
+        choice = {"agent": {"type": "string", "enum": [*names]}}
+        output = {"type": "object", "properties": choice, "required": ["agent"]}
+        system = f"Choose the agent that should take this work over.\n\n{listed}"
+        chosen = turn.consult(_brief(shared), system, handoff.model, output)["agent"]
+        return agents[[*names].index(chosen)]
+
+
+def _applies(agent: Agent, handoff: Handoff, shared: Mapping[str, Any]) -> bool:
+    try:
+        return handoff.when is None or bool(condition(handoff.when)(shared))
+    except (LookupError, TypeError) as error:
+        raise TaskFailed(f"The condition {handoff.when!r} of {agent.name}: {error}.") from None
+
+
+def _input(agent: Agent, handoff: Handoff, shared: Mapping[str, Any]) -> dict[str, Any] | None:
+    if not (agent.input or handoff.input):
+        return None
+    wanted = shapes.fields_of(agent.input) if agent.input else ()
+    given = {name: shared[name] for name in wanted if name in shared}
+    try:
+        given |= {name: pick(shared, path) for name, path in (handoff.input or {}).items()}
+        return shapes.conform(agent.input, given) if agent.input else given
+    except (LookupError, ValueError) as error:
+        problem = f"nothing is named {error}" if isinstance(error, LookupError) else error
+        raise TaskFailed(
+            f"Can't hand over to {agent.name}: {problem}. The task has {', '.join(shared)}; "
+            f"map other names with `input` under `next`."
+        ) from None
+
+
+def _brief(shared: Mapping[str, Any]) -> str:
+    """For an agent with no typed input: the prompt, and all that is known so far."""
+    known = {name: value for name, value in shared.items() if name != "prompt"}
+    if isinstance(known["output"], dict):
+        del known["output"]  # Its fields are there already.
+    return "\n\n".join(filter(None, (str(shared.get("prompt") or ""), to_json(known).decode())))

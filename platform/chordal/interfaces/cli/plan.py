@@ -1,0 +1,56 @@
+"""`chordal plan`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from chordal.client import Client
+from chordal.core.errors import InvalidInput
+from chordal.core.plan import Plan
+from chordal.core.task import MAX_REQUEST_BYTES
+from chordal.documents import Document
+from chordal.interfaces import standing
+from chordal.interfaces.cli.options import json_object, text
+from chordal.interfaces.cli.output import Json, emit, write
+from chordal.interfaces.cli.run import attend
+from chordal.settings import Settings
+
+_FATES = {"allow": "It would run unasked.", "ask": "It would be held: ", "deny": "It is refused: "}
+
+
+def plan(
+    file: Annotated[str, typer.Argument(help="A plan in YAML or JSON. `-` reads stdin.")],
+    scope: Annotated[
+        bool, typer.Option("--scope", help="Show its blast radius, and run nothing.")
+    ] = False,
+    tenant: Annotated[str | None, text("NAME", "Whose task it is.")] = None,
+    context: Annotated[str | None, text("JSON", "Trusted values for capabilities.")] = None,
+    idempotency_key: Annotated[str | None, text("KEY", "A repeat gets the first result.")] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="With no terminal, wait for holds to be decided.")
+    ] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the task's id and exit.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    json: Json = False,
+) -> None:
+    """Run a plan: calls with dependencies, and no model."""
+    if file == "-":
+        document = Document.parse(sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1), "stdin")
+    else:
+        document = Document.read(Path(file))
+    given = document.validate(Plan, document.data)
+    fields: dict[str, Any] = {"tenant": tenant, "context": json_object(context, "--context") or {}}
+    settings = Settings.load()
+    if detach and standing.is_fleeting(settings):
+        raise InvalidInput("With --detach nothing would run the plan. Start `chordal up` first.")
+    with Client(settings) as client:
+        if scope:
+            radius = client.scope(given, **fields)
+            fate = f"{_FATES[radius.action]}{radius.reason}"
+            return emit(radius) if json else write(f"{radius}\n{fate}")
+        task_id = client.submit_plan(given, idempotency_key=idempotency_key, **fields)
+        if detach:
+            return emit({"id": task_id}) if json else write(task_id)
+        return attend(client, task_id, wait, quiet, json)

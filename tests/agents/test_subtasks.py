@@ -1,0 +1,57 @@
+import pytest
+
+from chordal import TaskFailed
+from chordal.core.tree import Tree
+from chordal.engine import lifecycle
+from chordal_workers.testing.cluster import WAIT_SECONDS, until
+from chordal_workers.testing.model import call
+
+
+def children(office, task_id):
+    return [*map(office.client.task, office.client.task(task_id).subtasks.values())]
+
+
+def test_children_run_side_by_side_within_their_parents_bounds_and_budget(office, unique):
+    part = office.model.script(f"part-{unique[1:]}", call("meet", room=unique, count=2))
+    calls = [call("worker", prompt=part)] * 2
+    result = office.run(unique, calls, agent="lead", tenant=unique, limits={"tokens": 1000})
+    assert (result["output"], result["usage"]["total_tokens"]) == ("met | met", 6 * 15)
+    for child in children(office, result["id"]):
+        assert (child.task.request.tenant, [*child.offered]) == (unique, ["meet", "pay"])
+        assert child.task.limits.tokens <= 500
+
+
+def test_show_draws_the_tree_and_a_changed_request_breaks_the_chain(office, unique):
+    task_id = office.run(unique, call("worker", prompt="hello"), agent="lead")["id"]
+    (child,) = children(office, task_id)
+    shown = office.spawn("chordal_workers", "show", task_id)
+    shown.wait()
+    assert f"└─ {child.task.id} worker succeeded {child.task.hash[:12]}" in shown.log
+    assert "The hash chain holds." in shown.log
+    child.task = child.task.replace(request=child.task.request.replace(prompt="other"))
+    assert not Tree.of(office.client.task(task_id), lambda _: child).intact
+
+
+def test_depth_is_bounded(office, unique):
+    output = office.run(unique, call("lead", prompt=unique), agent="lead")["output"]
+    assert "nested 5 deep" in output
+
+
+def test_what_children_spend_ends_the_parent(office, unique):
+    with pytest.raises(TaskFailed, match=r"limit of 20 tokens \(it used 30\)"):
+        office.run(unique, call("worker", prompt="hi"), agent="lead", limits={"tokens": 20})
+
+
+@pytest.mark.parametrize("canceller_dies", [False, True])
+def test_children_are_cancelled_with_their_parent(office, unique, canceller_dies):
+    part = office.model.script(f"part-{unique[1:]}", call("pay", to="x", cents=1))
+    task_id = office.submit(unique, call("worker", prompt=part), agent="lead")
+    (hold,) = office.holds(task_id)
+    if canceller_dies:  # Only the transition that ends the parent happens.
+        ending = office.client.task(task_id).ending("cancelled", error="Cancelled.")
+        lifecycle.finish(office.client.stores, task_id, ending)
+    else:
+        office.client.cancel(task_id)
+        assert office.client.task(task_id).usage.total_tokens == 30
+    until(lambda: office.client.task(hold.task_id).state == "cancelled", WAIT_SECONDS)
+    assert office.client.hold(hold.id)[1].verdict == "closed"

@@ -1,0 +1,44 @@
+"""The parts of the agent loop, put together."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from chordal.core.catalog import Search
+from chordal.core.hook import Hook
+from chordal.core.model import Models
+from chordal.engine.asking import Asking
+from chordal.engine.choosing import Choosing
+from chordal.engine.consulting import Consulting
+from chordal.engine.dispatch import Dispatch
+from chordal.engine.evaluators import Evaluators
+from chordal.engine.hooks import Hooks
+from chordal.engine.opening import Opening
+from chordal.engine.plans import Plans
+from chordal.engine.routing import Router
+from chordal.engine.turns import Turns
+from chordal.engine.usercode import UserCode
+
+if TYPE_CHECKING:
+    from chordal_workers.worker import Worker
+
+
+def turns_of(
+    worker: "Worker", models: Models, search: Callable[[], Search], hooks: Sequence[Hook] = ()
+) -> Turns:
+    """`hooks` are for every agent."""
+    stores, config, code = worker.stores, worker.project.config, UserCode(worker.project)
+    choosing = Choosing(models, config.models, worker.settings.model)
+    asking = Asking(stores, models, worker.gate, choosing)
+    dispatch = Dispatch(stores, config.policy)
+    plans = Plans(stores, config.policy, dispatch)
+    return Turns(
+        stores,
+        worker.running,
+        config.policy,
+        Opening(stores, config.policy, search),
+        Hooks(code, hooks),
+        Evaluators(stores, asking, dispatch, plans, code),
+        plans,
+        Router(stores),
+        Consulting(stores, choosing, asking),
+    )
