@@ -1,6 +1,7 @@
 """The Celery app, and how a Celery worker comes to carry a Chordal one."""
 
 import atexit
+import gc
 import logging
 import os
 import resource
@@ -102,6 +103,7 @@ def _carry(app: Celery, worker: Worker) -> None:
             hub.add_reader(self._bell, os.read, self._bell, 1)
 
     def _announce(**_: Any) -> None:
+        gc.freeze()  # Or each full collection would stop every step to walk the imported modules.
         logger.info("The worker for %s is ready.", ", ".join(worker.intakes))
 
     app.steps["worker"].add(Chordal)

@@ -18,6 +18,7 @@ from chordal.core.secrets import Secrets
 from chordal.core.task import Scope, Task
 from chordal.ledger.entries import LiveBond, bond_key, decode, encode, events_channel
 from chordal.ledger.link import Link, Part, script
+from chordal.ledger.recent import NOTHING, Recent
 from chordal.ledger.screening import screen_events, screen_hold, screen_json
 
 REVOKED_SECONDS = 30 * 24 * 3600
@@ -79,6 +80,7 @@ class Ledger:
         self._turn_ms = int(turn_seconds * 1000)
         self._keep_seconds = keep_seconds
         self._claims = count()
+        self._recent = Recent()
 
     def submit(self, task: Task, scope: Scope, started: Status, message: bytes) -> None:
         """Take a task in and queue its first turn. A full Redis refuses."""
@@ -127,16 +129,25 @@ class Ledger:
         self.link.run("attach", task_id, deliver)
 
     def claim_turn(self, task_id: str, step: str) -> tuple[Claim, list[Event]] | None:
-        found = self._claim(task_id, step)
-        return found and (found[0], decode(found[1]))
+        known = self._recent.take(task_id)
+        if not (found := self._claim(task_id, step, self._token(), known.resume_at)):
+            return None
+        whole = known.plus(found[1])
+        if not whole and (found := self._claim(task_id, step, found[0].token)):
+            whole = NOTHING.plus(found[1])
+        if not (found and whole):
+            return None
+        self._recent.keep(task_id, whole)
+        return found[0], whole.events
 
     def claim_call(self, task_id: str, step: str) -> tuple[Claim, CallSpec] | None:
-        found = self._claim(task_id, step)
+        found = self._claim(task_id, step, self._token())
         return found and (found[0], CallSpec.load(found[1]))
 
-    def _claim(self, task_id: str, step: str) -> tuple[Claim, Any] | None:
-        token = self._token()
-        found = self.link.run("claim", task_id, step, self.worker, token, self._turn_ms)
+    def _claim(
+        self, task_id: str, step: str, token: str, start: int = 0
+    ) -> tuple[Claim, Any] | None:
+        found = self.link.run("claim", task_id, step, self.worker, token, self._turn_ms, start)
         return found and (Claim(Scope.load(found[0]), step, token), found[1])
 
     def _token(self) -> str:
@@ -191,6 +202,7 @@ class Ledger:
         head = (task_id, claim.step, claim.token) if claim else (task_id, "", "")
         value = screen_json(self.secrets, status.value)
         tail = (_closing("the task ended"), status.key, value, self._keep_seconds)
+        self._recent.take(task_id)
         self.link.run("finish", *head, screen_events(self.secrets, events), *tail)
 
     def revoke(self, task_id: str, by: str) -> bool:

@@ -110,8 +110,8 @@ local function drop_step(id, name, step)
   redis.call('HDEL', task_key(id), 'step:' .. name, 'call:' .. name, 'hold:' .. name)
 end
 
--- Returns the scope and the call, or the scope and the journal; or false for a stale message.
-local function claim(id, name, worker, token, timeout)
+-- Returns the scope and the call, or the scope and the journal from `start`; or false if stale.
+local function claim(id, name, worker, token, timeout, start)
   local step = load_step(id, name)
   if not step then return false end
   if step.state == 'queued' and step.token ~= token then
@@ -125,7 +125,7 @@ local function claim(id, name, worker, token, timeout)
     return false
   end
   local found = redis.call('HMGET', task_key(id), 'scope', 'call:' .. name)
-  return {found[1], found[2] or redis.call('LRANGE', 'chordal:journal:' .. id, 0, -1)}
+  return {found[1], found[2] or redis.call('LRANGE', 'chordal:journal:' .. id, start or 0, -1)}
 end
 
 local function enrol(id, scope, tenant, agent, bonds, events, seconds)
