@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, insert, null, select, update
+from sqlalchemy import ColumnElement, Table, delete, insert, null, select
 
 from chordal.archive import schema, tables
 from chordal.archive.database import Database
 from chordal.archive.packing import unpack
 from chordal.archive.rows import Row, rows_of, storable, summary_of
+from chordal.archive.sequences import reserve
 from chordal.core.history import Bond, Erased
 from chordal.core.hold import Decision, Hold
 from chordal.core.progress import Progress
@@ -41,7 +42,7 @@ class Archive:
             return
         prepared = {storable(task.task.id): rows_of(task) for task in tasks}
         with self.database.transaction() as connection:
-            first = _reserve(connection, len(prepared))
+            first = reserve(connection, len(prepared))
             for task_id in connection.scalars(select(_TASK.id).where(_TASK.id.in_(prepared))):
                 del prepared[task_id]
             # A worker may have collected a task just before it was erased.
@@ -125,7 +126,7 @@ class Archive:
     def erase(self, task_ids: Sequence[str]) -> None:
         removal = delete(tables.tasks).where(_TASK.id.in_([*map(storable, task_ids)]))
         with self.database.transaction() as connection:
-            first = _reserve(connection, len(task_ids))
+            first = reserve(connection, len(task_ids))
             gone = connection.execute(removal.returning(_TASK.id, _TASK.created)).mappings().all()
             if rows := [{**row, "sequence": number} for number, row in enumerate(gone, first)]:
                 connection.execute(insert(tables.erasures), rows)
@@ -142,11 +143,3 @@ class Archive:
         with self.database.connect() as connection:
             rows = connection.execute(query).all()
         return [Progress.of(unpack(row.events)) for row in reversed(rows)]
-
-
-def _reserve(connection: Connection, count: int) -> int:
-    """The first of `count` new sequences. The counter stays locked until the commit, so writers
-    take turns: none stores a task twice, and no sequence appears before a lower one."""
-    counter = tables.archive.c.sequence
-    advance = update(tables.archive).values(sequence=counter + count).returning(counter)
-    return int(connection.execute(advance).scalar_one()) - count + 1

@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     DateTime,
     Double,
@@ -120,4 +121,29 @@ erasures = Table(
     Column("id", Text, nullable=False),
     Column("created", Double, nullable=False),  # Tells it from a later task with the same id.
     Index("erasures_by_id", "id"),
+)
+
+feedback = Table(
+    "feedback",  # What people have said of a task since it ended.
+    metadata,
+    _task(),
+    Column("sequence", BigInteger, nullable=False),  # Of the last change. Shared with tasks.
+    Column("verdict", Text),
+    Column("given_by", Text),
+    Column("note", Text),
+    Column("forgotten", Boolean, nullable=False),  # It is no part of memory.
+    Index("feedback_by_sequence", "sequence"),
+)
+
+notes = Table(
+    "notes",  # A deleted one keeps its row, without text or tenant, so that followers hear of it.
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("sequence", BigInteger, nullable=False),  # Of the last change. Shared with tasks.
+    Column("tenant", Text),
+    Column("task_id", Text),
+    Column("text", Text),
+    Column("created", Double, nullable=False),
+    Index("notes_by_sequence", "sequence"),
+    Index("notes_by_tenant", "tenant", "sequence"),
 )

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from chordal.core.agent import Agent
-from chordal.core.capability import PAGER, Coverage, Definition
+from chordal.core.capability import FINDER, PAGER, Coverage, Definition
 from chordal.core.hook_options import HookSpec
 from chordal.core.policy import AgentPolicy, Policy, Rule, Ruling
 from chordal.core.record import Record
@@ -35,8 +35,9 @@ class Bounds(Record):
         )
 
     def lists(self, name: str) -> bool:
-        """Whether every `only` has it. The pager shows a task nothing but its own results."""
-        return name == PAGER or all(
+        """Whether every `only` has it. The pager shows a task nothing but its own results,
+        and the finder nothing that is outside these bounds."""
+        return name in (PAGER, FINDER) or all(
             any(fnmatchcase(name, glob) for glob in globs) for globs in self.only
         )
 

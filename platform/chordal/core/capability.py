@@ -21,6 +21,8 @@ DEFAULT_POOL = "default"
 DEFAULT_TIMEOUT = 300.0
 PAGER = "read_result"
 """The capability that shows a model the rest of a long result."""
+FINDER = "find_capabilities"
+"""The capability that offers a model more capabilities."""
 
 
 class Definition(Record):

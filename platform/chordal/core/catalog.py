@@ -41,9 +41,18 @@ class Match:
     why: Mapping[str, float] = field(default_factory=dict)
     """What each signal, such as `dense` or `bm25`, gave it."""
 
+    def plain(self) -> dict[str, object]:
+        return {"name": self.name, "score": self.score, "why": dict(self.why)}
+
 
 class Search(Protocol):
     def search(
-        self, catalog: Catalog, query: str, limit: int, allowed: Callable[[str], bool]
+        self,
+        catalog: Catalog,
+        query: str,
+        limit: int,
+        allowed: Callable[[str], bool],
+        tenant: str | None = None,
     ) -> list[Match]:
-        """The best `limit` searchable capabilities whose names are allowed, best first."""
+        """The best `limit` searchable capabilities whose names are allowed, best first. The
+        tenant's solved tasks have a say."""

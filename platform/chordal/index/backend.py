@@ -29,7 +29,7 @@ class Backend:
         self._collections: dict[str, Collection] = {}
         self._lock = Lock()
         with ExitStack() as opened:
-            self._client = _connect(settings)
+            self._client = connect(settings)
             if self._client:
                 opened.callback(self._client.close)
             model = load_model(retrieval.embeddings, settings)
@@ -61,7 +61,7 @@ class Backend:
             self._opened.close()
 
 
-def _connect(settings: Settings) -> "QdrantClient | None":
+def connect(settings: Settings) -> "QdrantClient | None":
     if not settings.qdrant_url:
         return None
     try:

@@ -13,7 +13,7 @@ from chordal.core.retrieval import RetrievalSettings
 from chordal.index.embedder import HOUR, MONTH, Embedder, unit
 from chordal.index.fusion import POOL, scaled
 from chordal.index.ranking import Ranking, Reading
-from chordal.index.store import EVERYWHERE, Hit, Payload, Point, Store, Where
+from chordal.index.store import EVERYWHERE, Dense, Hit, Payload, Point, Store, Where
 from chordal.index.text import TERMS, clauses, clip
 
 BATCH = 256
@@ -88,6 +88,15 @@ class Collection:
         ranking = self.rank(query, where, pool=max(POOL, limit), payloads=True)
         best = nsmallest(limit, ranking.scores().items(), key=lambda item: (-item[1], item[0]))
         return [Found(id, score, ranking.why(id), ranking.payloads[id]) for id, score in best]
+
+    def near(self, query: str, limit: int, where: Where) -> list[Hit]:
+        """By meaning alone. Each score is a closeness, so it compares across searches."""
+        hits = self.store.nearest([self.vector(query)], limit, where, payloads=True)[0]
+        scores = self._embedder.closeness(np.array([hit.score for hit in hits], np.float32))
+        return [Hit(h.id, score, h.payload) for h, score in zip(hits, scores.tolist(), strict=True)]
+
+    def vector(self, query: str) -> Dense:
+        return np.ravel(self._embedder.queries((clip(query, QUERY_CHARACTERS) or "?",)))
 
     def rank(self, query: str, where: Where, pool: int = POOL, payloads: bool = False) -> Ranking:
         if not (whole := clip(query, QUERY_CHARACTERS)):

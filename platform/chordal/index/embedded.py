@@ -115,6 +115,14 @@ def _free_slot(folder: Path) -> tuple[IO[bytes], Path]:
     return lock, folder / str(number)
 
 
+def drop_idle(folder: Path) -> None:
+    """Delete the shards that no live process holds."""
+    for path in folder.glob("*.lock"):
+        with path.open("ab") as lock, suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path.with_suffix(""))
+
+
 def _open(slot: Path, version: str, layout: Layout, size: int) -> edge.EdgeShard:
     """The slot's shard, or a new one if it is for another model, unfinished or damaged."""
     path, finished = slot / "shard", slot / version

@@ -1,7 +1,7 @@
 """Texts as unit vectors, from whichever model is configured."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +14,14 @@ from chordal.settings import Settings
 HOUR = 3600
 MONTH = 30 * 24 * HOUR
 RECENT_QUERIES = 256
+_UNRELATED = (
+    "Book a table for four on Friday.",
+    "Why does the compiler reject this function?",
+    "Summarize the history of the Silk Road.",
+    "Convert 300 grams of flour to cups.",
+    "My invoice shows the wrong amount.",
+    "Which birds migrate at night?",
+)
 
 
 class Model(Protocol):
@@ -50,6 +58,15 @@ class Embedder:
             return self._embed(texts)
         rows = self._vectors.fetch(self.name, texts, self._packed, keep_seconds)
         return np.frombuffer(b"".join(rows), "<f4").reshape(len(texts), self.size)
+
+    def closeness(self, cosines: Dense) -> Dense:
+        """0 for unrelated texts and 1 for the same. Their cosine is 0 in some models, 0.7 in others."""
+        return (cosines - self._floor) / max(1 - self._floor, 1e-3)
+
+    @cached_property
+    def _floor(self) -> float:
+        vectors = self._embed(_UNRELATED)
+        return float((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean())
 
     def _packed(self, texts: list[str]) -> list[bytes]:
         return [row.astype("<f4").tobytes() for row in self._embed(texts)]

@@ -10,7 +10,7 @@ from chordal.index.backend import Backend
 from chordal.index.collection import BATCH, Entry, Found, point_id
 from chordal.index.embedder import HOUR, unit
 from chordal.index.fusion import Scores, standardized
-from chordal.index.store import Layout, Payload, Point, Where
+from chordal.index.store import EVERYWHERE, Layout, Payload, Point, Where
 from chordal.index.text import Terms, clip
 
 TASKS = Layout("tasks", keywords=("tenant", "capabilities"))
@@ -24,8 +24,12 @@ STRAY_SHARE = 0.01
 """A share of the vote this small says next to nothing."""
 
 
-def _scope(tenant: str | None) -> str:
+def scope(tenant: str | None) -> str:
     return "" if tenant is None else f"tenant:{tenant}"
+
+
+def owned_by(tenant: str | None) -> Where:
+    return Where({"tenant": scope(tenant)})
 
 
 class PastTasks:
@@ -52,13 +56,17 @@ class PastTasks:
         self._rebuild(forgotten.values(), without={p["task_id"] for p in forgotten.values()})
         self.tasks.store.delete(where)
 
+    def clear(self) -> None:
+        self._profiles.store.delete(EVERYWHERE)
+        self.tasks.store.delete(EVERYWHERE)
+
     def similar(self, query: str, tenant: str | None, limit: int) -> list[Found]:
         """Each payload has `task_id`, `query`, `capabilities` and `details`."""
-        return self.tasks.search(query, limit, Where({"tenant": _scope(tenant)}))
+        return self.tasks.search(query, limit, owned_by(tenant))
 
     def advice(self, query: str, tenant: str | None) -> dict[str, dict[str, float]]:
         """For each capability with a history near the query, what each signal gives it."""
-        where = Where({"tenant": _scope(tenant)})
+        where = owned_by(tenant)
         profiles = self._profiles.rank(query, where, payloads=True)
         if not profiles.payloads:
             return {}
@@ -76,9 +84,9 @@ class PastTasks:
     def _rebuild(self, tasks: Iterable[Payload], without: Collection[str] = ()) -> None:
         """Make the profiles that these tasks bear on. They depend on no order of learning."""
         points, emptied = [], []
-        for scope, name in {(t["tenant"], name) for t in tasks for name in t["capabilities"]}:
-            id = point_id(repr((scope, name)))
-            where = Where({"tenant": scope, "capabilities": name})
+        for tenant, name in {(t["tenant"], name) for t in tasks for name in t["capabilities"]}:
+            id = point_id(repr((tenant, name)))
+            where = Where({"tenant": tenant, "capabilities": name})
             sample = self.tasks.store.sample(where, SAMPLE + len(without))
             sample = [task for task in sample if task[1]["task_id"] not in without][:SAMPLE]
             if not sample:
@@ -86,7 +94,7 @@ class PastTasks:
                 continue
             dense = unit(np.sum([vector for vector, _ in sample], axis=0))
             sparse = PROFILE_TERMS.of_document(" ".join(task["query"] for _, task in sample))
-            points.append(Point(id, dense, sparse, {"tenant": scope, "name": name}))
+            points.append(Point(id, dense, sparse, {"tenant": tenant, "name": name}))
         for start in range(0, len(points), BATCH):
             self._profiles.store.upsert(points[start : start + BATCH])
         if emptied:
@@ -96,7 +104,7 @@ class PastTasks:
 def _entry(task: Solved) -> Entry:
     query, names = clip(task.query), sorted(set(task.capabilities))
     payload = {
-        "tenant": _scope(task.tenant),
+        "tenant": scope(task.tenant),
         "task_id": task.task_id,
         "query": clip(query, STORED_CHARACTERS),
         "capabilities": names,

@@ -26,6 +26,16 @@ def connect(url: str, api_key: str | None) -> QdrantClient:
         raise InvalidInput("CHORDAL_QDRANT_URL: not a valid URL") from None
 
 
+def delete_from_all(client: QdrantClient, families: set[str], where: Where) -> None:
+    """From the collections with these names, whichever model they were made for."""
+    try:
+        for collection in client.get_collections().collections:
+            if collection.name.rpartition("-")[0] in families:
+                client.delete(collection.name, _filter(where))
+    except (ResponseHandlingException, ResourceExhaustedResponse, UnexpectedResponse) as error:
+        raise Unavailable(f"Can't erase from the Qdrant server: {error}") from None
+
+
 class ServerStore:
     shared = True
 

@@ -1,4 +1,4 @@
-"""Tasks, their journals, holds and call counts, and erasures."""
+"""Tasks, their journals, holds, call counts and feedback; erasures; notes."""
 
 from uuid import uuid4
 
@@ -98,3 +98,26 @@ def upgrade() -> None:
         sa.Column("created", sa.Double, nullable=False),
     )
     op.create_index("erasures_by_id", "erasures", ["id"])
+
+    op.create_table(
+        "feedback",
+        task_of("feedback"),
+        sa.Column("sequence", sa.BigInteger, nullable=False),
+        sa.Column("verdict", sa.Text),
+        sa.Column("given_by", sa.Text),
+        sa.Column("note", sa.Text),
+        sa.Column("forgotten", sa.Boolean, nullable=False),
+    )
+    op.create_index("feedback_by_sequence", "feedback", ["sequence"])
+
+    op.create_table(
+        "notes",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("sequence", sa.BigInteger, nullable=False),
+        sa.Column("tenant", sa.Text),
+        sa.Column("task_id", sa.Text),
+        sa.Column("text", sa.Text),
+        sa.Column("created", sa.Double, nullable=False),
+    )
+    op.create_index("notes_by_sequence", "notes", ["sequence"])
+    op.create_index("notes_by_tenant", "notes", ["tenant", "sequence"])

@@ -1,0 +1,184 @@
+"""Notes, and what people have said of finished tasks. Each change takes a new sequence, so that
+the index hears of it."""
+
+import time
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
+
+from chordal.archive import tables
+from chordal.archive.database import Database
+from chordal.archive.packing import unpack
+from chordal.archive.rows import storable
+from chordal.archive.sequences import reserve
+from chordal.core.memory import Experience, Feedback, Note
+from chordal.core.progress import Progress
+
+_TASK, _SAID, _NOTE = tables.tasks.c, tables.feedback.c, tables.notes.c
+_TASKS = select(
+    _TASK.id, tables.journals.c.events, _SAID.verdict, _SAID.given_by, _SAID.note, _SAID.forgotten
+).select_from(tables.tasks.join(tables.journals).outerjoin(tables.feedback))
+_REMEMBERED = _SAID.forgotten.is_not(True)
+WORKED = func.coalesce(_SAID.verdict == "good", _TASK.state == "succeeded")
+BATCH = 500
+
+
+class Change(NamedTuple):
+    sequence: int
+    id: str
+    text: str = ""
+    """What it is found by."""
+    memory: Experience | Note | None = None
+    """None if nothing is to be kept under that id."""
+
+
+class Memories:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def head(self) -> tuple[str, int]:
+        """The archive's identity, and its last sequence. All up to that one are committed."""
+        identity, sequence = self._rows(select(tables.archive))[0]
+        return identity, sequence
+
+    def task_changes(self, after: int, until: int, limit: int) -> list[Change]:
+        """The next tasks that were stored, judged, forgotten or erased, as they stand now."""
+        erasures = tables.erasures.c
+        found: list[Row[Any]] = []
+        for sequence, query in (
+            (_TASK.sequence, _TASKS),
+            (_SAID.sequence, _TASKS),
+            (erasures.sequence, select(erasures.id)),
+        ):
+            query = query.add_columns(sequence).where(sequence > after, sequence <= until)
+            found += self._rows(query.order_by(sequence).limit(limit))
+        changes = []
+        for row in sorted(found, key=lambda row: row.sequence)[:limit]:
+            if "events" in row._fields and not row.forgotten:
+                task = Progress.of(unpack(row.events))
+                experience = Experience.of(task, _feedback(row))
+                changes.append(Change(row.sequence, row.id, task.task.request.text, experience))
+            else:
+                changes.append(Change(row.sequence, row.id))
+        return changes
+
+    def note_changes(self, after: int, until: int, limit: int) -> list[Change]:
+        query = select(tables.notes).where(_NOTE.sequence > after, _NOTE.sequence <= until)
+        return [
+            Change(row.sequence, row.id, row.text or "", _note(row) if row.text else None)
+            for row in self._rows(query.order_by(_NOTE.sequence).limit(limit))
+        ]
+
+    def experiences(
+        self, tenant: str | None, limit: int, ids: Collection[str] | None = None
+    ) -> list[Experience]:
+        """Of the newest tasks that are remembered."""
+        query = _TASKS.where(_REMEMBERED)
+        if ids is None:
+            query = query.where(_owner(_TASK.tenant, tenant), _TASK.turns > 0)
+            query = query.order_by(_TASK.created.desc()).limit(limit)
+        else:  # With the tenant too, SQLite would choose its index and read all its tasks.
+            query = query.where(_TASK.id.in_([*map(storable, ids)]))
+        rows = self._rows(query)
+        found = (Experience.of(Progress.of(unpack(row.events)), _feedback(row)) for row in rows)
+        return [each for each in found if each and each.tenant == tenant]
+
+    def notes(
+        self, tenant: str | None, limit: int, ids: Collection[str] | None = None
+    ) -> list[Note]:
+        query = select(tables.notes).where(_NOTE.text.is_not(None))
+        if ids is None:
+            query = query.where(_owner(_NOTE.tenant, tenant))
+            query = query.order_by(_NOTE.sequence.desc()).limit(limit)
+        else:
+            query = query.where(_NOTE.id.in_(ids))
+        return [note for note in map(_note, self._rows(query)) if note.tenant == tenant]
+
+    def add(self, note: Note) -> Note:
+        """Returns the tenant's earlier note instead, if one has the same text."""
+        row = vars(note) | {"text": storable(note.text)}
+        twin = select(tables.notes).where(
+            _owner(_NOTE.tenant, note.tenant), _NOTE.text == row["text"]
+        )
+        with self._database.transaction() as connection:
+            sequence = reserve(connection, 1)
+            if found := connection.execute(twin).first():
+                return _note(found)
+            connection.execute(insert(tables.notes), row | {"sequence": sequence})
+        return note
+
+    def judge(self, task_id: str, feedback: Feedback) -> bool:
+        """Returns whether the archive has the task."""
+        note = feedback.note and storable(feedback.note)
+        values = {"verdict": feedback.verdict, "given_by": storable(feedback.by), "note": note}
+        return bool(self._mark(values, _TASK.id == storable(task_id)))
+
+    def forget(self, id: str) -> bool:
+        """A task stays in the archive, and a note doesn't. Returns whether there was either."""
+        id = storable(id)
+        return bool(
+            self._drop_notes(_NOTE.id == id) or self._mark({"forgotten": True}, _TASK.id == id)
+        )
+
+    def prune(self, days: float, tenant: str | None, failed: bool) -> tuple[int, int]:
+        """Forget old tasks and notes, of one tenant or all. Returns how many of each."""
+        before = time.time() - days * 86400
+        old_tasks, old_notes = [_TASK.created < before, _REMEMBERED], [_NOTE.created < before]
+        if tenant is not None:
+            old_tasks.append(_owner(_TASK.tenant, tenant))
+            old_notes.append(_owner(_NOTE.tenant, tenant))
+        if failed:
+            return self._mark({"forgotten": True}, *old_tasks, ~WORKED), 0
+        return self._mark({"forgotten": True}, *old_tasks), self._drop_notes(*old_notes)
+
+    def erase_notes(self, tenant: str) -> int:
+        return self._drop_notes(_owner(_NOTE.tenant, tenant))
+
+    def _mark(self, values: dict[str, Any], *conditions: ColumnElement[bool]) -> int:
+        tasks = select(_TASK.sequence).select_from(tables.tasks.outerjoin(tables.feedback))
+        found = [row.sequence for row in self._rows(tasks.where(*conditions))]
+        for start in range(0, len(found), BATCH):
+            with self._database.transaction() as connection:
+                _restate(connection, found[start : start + BATCH], values)
+        return len(found)
+
+    def _drop_notes(self, *conditions: ColumnElement[bool]) -> int:
+        ids = [row.id for row in self._rows(select(_NOTE.id).where(_NOTE.text != "", *conditions))]
+        blank = update(tables.notes).values(text=None, tenant=None, task_id=None)
+        for start in range(0, len(ids), BATCH):
+            batch = ids[start : start + BATCH]
+            with self._database.transaction() as connection:
+                for sequence, id in enumerate(batch, reserve(connection, len(batch))):
+                    connection.execute(blank.where(_NOTE.id == id).values(sequence=sequence))
+        return len(ids)
+
+    def _rows(self, query: Any) -> Sequence[Row[Any]]:
+        with self._database.connect() as connection:
+            return connection.execute(query).all()
+
+
+def _restate(connection: Connection, tasks: Sequence[int], values: dict[str, Any]) -> None:
+    """Change these fields of the tasks' feedback, and keep the others."""
+    first = reserve(connection, len(tasks))
+    removal = delete(tables.feedback).where(_SAID.task.in_(tasks)).returning(tables.feedback)
+    earlier = {row["task"]: dict(row) for row in connection.execute(removal).mappings()}
+    blank = {"verdict": None, "given_by": None, "note": None, "forgotten": False}
+    remaining = connection.scalars(select(_TASK.sequence).where(_TASK.sequence.in_(tasks)))
+    if rows := [
+        earlier.get(task, blank) | values | {"task": task, "sequence": sequence}
+        for sequence, task in enumerate(remaining, first)
+    ]:
+        connection.execute(insert(tables.feedback), rows)
+
+
+def _owner(column: ColumnElement[Any], tenant: str | None) -> ColumnElement[bool]:
+    return column == (tenant and storable(tenant))
+
+
+def _feedback(row: Row[Any]) -> Feedback | None:
+    return Feedback(verdict=row.verdict, by=row.given_by, note=row.note) if row.verdict else None
+
+
+def _note(row: Row[Any]) -> Note:
+    return Note.load(row._asdict())

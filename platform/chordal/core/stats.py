@@ -1,0 +1,34 @@
+"""Statistics of finished tasks."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from chordal.core.record import Record
+
+Grouping = Literal["agent", "capability", "hour", "day", "week", "month"]
+
+
+class StatsFilter(Record):
+    by: Grouping = "agent"
+    tenant: str | None = None
+    agent: str | None = None
+    days: float | None = Field(None, gt=0, allow_inf_nan=False)
+    """Only the tasks that were submitted within this many days."""
+
+
+class Stats(Record):
+    """Of one agent, capability or period. For a capability, `count`, `success_rate` and `seconds`
+    are about its calls, and the rest about the tasks that called it."""
+
+    name: str
+    count: int
+    tasks: int
+    judged: int
+    """How many the success rate is of."""
+    success_rate: float | None
+    """As corrected by feedback. Cancelled tasks don't count."""
+    seconds: float
+    """The mean."""
+    tokens: int
+    cost: float | None
