@@ -26,7 +26,8 @@ def turns_of(
     worker: "Worker", models: Models, search: Callable[[], Search], hooks: Sequence[Hook] = ()
 ) -> Turns:
     """`hooks` are for every agent."""
-    stores, config, code = worker.stores, worker.project.config, UserCode(worker.project)
+    stores, config = worker.stores, worker.project.config
+    code = UserCode(worker.settings, worker.project)
     choosing = Choosing(models, config.models, worker.settings.model)
     asking = Asking(stores, models, worker.gate, choosing)
     dispatch = Dispatch(stores, config.policy)

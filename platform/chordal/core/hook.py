@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from threading import Event as Flag
 from threading import Lock
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
@@ -15,6 +15,10 @@ from chordal.core.journal import Event
 from chordal.core.model import Reply
 from chordal.core.progress import Progress
 from chordal.core.task import Outcome, Scope
+
+if TYPE_CHECKING:
+    from chordal.project import Project
+    from chordal.settings import Settings
 
 T = TypeVar("T")
 
@@ -94,6 +98,9 @@ class Turn:
 class Hook:
     """Override what you need. The call methods run in capability workers, the rest in task
     workers. `TaskFailed` from a turn's method fails the task; `CallError` fails a call."""
+
+    def start(self, settings: "Settings", project: "Project") -> None:
+        """Before a worker first uses the hook: the place to open connections."""
 
     def initialize(self, turn: Turn) -> None:
         """Before the agent's first evaluation."""

@@ -19,8 +19,8 @@ class ScopeGuardOptions(Record):
 
 
 class SafetyGuardOptions(Record):
-    model: str = Field(min_length=1)
-    """One that replies as Llama Guard does."""
+    model: str | None = Field(None, min_length=1)
+    """One that replies as Llama Guard does. Without it, the task's own is told to."""
     ignore: tuple[str, ...] = ()
     """Categories, such as S6, that don't stop a task."""
 

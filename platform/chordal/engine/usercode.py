@@ -14,6 +14,7 @@ from chordal.core.hook import Hook
 from chordal.core.hook_options import HookSpec
 from chordal.plugins import import_user_module
 from chordal.project import Project
+from chordal.settings import Settings
 
 
 def settled(value: Any) -> Any:
@@ -29,7 +30,8 @@ def settled(value: Any) -> Any:
 
 
 class UserCode:
-    def __init__(self, project: Project) -> None:
+    def __init__(self, settings: Settings, project: Project) -> None:
+        self._settings = settings
         self.project = project
         self._hooks: dict[bytes, Hook] = {}
         self._lock = RLock()
@@ -47,7 +49,9 @@ class UserCode:
         key = to_json(spec)
         with self._lock:
             if key not in self._hooks:
-                self._hooks[key] = self._make(*hook_options.parts(spec))
+                hook = self._make(*hook_options.parts(spec))
+                hook.start(self._settings, self.project)
+                self._hooks[key] = hook
             return self._hooks[key]
 
     def _make(self, reference: str, options: dict[str, Any]) -> Hook:

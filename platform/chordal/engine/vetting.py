@@ -20,7 +20,7 @@ class Vetting:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._policy = setup.project.config.policy
-        self._code = UserCode(setup.project)
+        self._code = UserCode(setup.settings, setup.project)
 
     def hooks(self, spec: CallSpec) -> Sequence[Hook]:
         """The agent's come first, so that the project's see what they did."""
