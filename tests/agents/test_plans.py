@@ -1,3 +1,5 @@
+from datetime import date
+
 import pytest
 
 from chordal import InvalidInput, Plan, TaskFailed
@@ -59,6 +61,12 @@ def test_a_single_call_is_a_plan_and_a_chain_goes_on_after_it(office):
 def test_a_wrong_plan_is_refused_at_submission(office, calls, message):
     with pytest.raises(InvalidInput, match=message):
         office.client.submit_plan(calls)
+
+
+def test_numbers_and_dates_as_yaml_reads_them_are_accepted(office):
+    calls = [{"capability": "same", "arguments": {"value": date(2027, 1, 2)}}]
+    calls.append(step(2, "same", 1, value=(result_of("1"),)))
+    assert output(office, office.client.submit_plan(calls))["2"] == ["2027-01-02"]
 
 
 def test_a_failure_stops_only_what_depends_on_it(office):

@@ -19,7 +19,14 @@ def linger(call: Call) -> str:
     call.stopped.wait()
     raise ConnectionError("gave up")
 """
-FILES = samples.FILES | {"sample_tools.py": samples.FILES["sample_tools.py"] + TOOLS}
+AGENTS = """agents:
+  drafter: {capabilities: [send_mail], next: editor}
+  editor: {search: 0}
+"""
+FILES = {
+    "sample_tools.py": samples.FILES["sample_tools.py"] + TOOLS,
+    "chordal.yaml": samples.FILES["chordal.yaml"].replace("agents:\n", AGENTS),
+}
 
 
 def _attributes(item):

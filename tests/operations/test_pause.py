@@ -49,6 +49,19 @@ def test_a_paused_agent_takes_no_turn_and_gets_its_time_limit_back(cluster, uniq
     assert sent.get(90)["output"] == "refunded 1 for 7"
 
 
+def test_a_pause_and_a_retry_both_follow_a_hand_off(cluster, runs, unique):
+    client = cluster.client
+    client.pause("editor")
+    first = cluster.submit(unique, call("send_mail", to="a"), "A draft.", agent="drafter")
+    until(lambda: waiting(cluster) == {"editor": 1})
+    client.cancel(first)
+    second = client.retry(first)
+    until(lambda: waiting(cluster) == {"editor": 1})
+    client.resume("editor")
+    assert "A draft." in client.result(second, 90)["output"]
+    assert len(runs(first, second)) == 1
+
+
 def test_a_wrong_name_is_refused(cluster):
     with pytest.raises(InvalidInput, match="Did you mean 'send_mail'"):
         cluster.client.pause("sendmail")

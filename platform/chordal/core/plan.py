@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Self
 
-from pydantic import Field, model_validator
-from pydantic_core import to_json
+from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic_core import to_json, to_jsonable_python
 
 from chordal.core.call import Arguments
 from chordal.core.capability import Definition
@@ -20,12 +20,20 @@ RESULT, JOIN = "$result", "$join"
 
 
 class PlannedCall(Record):
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # As in `after: [1]`.
+
     id: str = Field(pattern=r"^[^.\s][^.\n]*$", max_length=200)
     """By default, its position, counted from 1."""
     capability: str = Field(min_length=1)
     arguments: Arguments = {}
     after: tuple[str, ...] = ()
     """Calls that must succeed first, besides those whose results it uses."""
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_json(cls, arguments: Arguments) -> Any:
+        """YAML reads 2027-01-02 as a date, and Python code may pass paths or tuples."""
+        return to_jsonable_python(arguments)
 
     @property
     def uses(self) -> tuple[str, ...]:

@@ -14,6 +14,11 @@ def text(metavar: str, help: str, *names: str) -> Any:
 
 By = Annotated[str | None, text("NAME", "Who goes on record. By default, your login name.")]
 Tenant = Annotated[str | None, text("NAME", "Only this tenant's.")]
+Wait = Annotated[
+    bool, typer.Option("--wait", help="With no terminal, wait for holds to be decided.")
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the task's id and exit.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 TaskId = Annotated[str, typer.Argument(metavar="TASK", help="The task's id, or how it begins.")]
 
 

@@ -12,7 +12,7 @@ from chordal.core.plan import Plan
 from chordal.core.task import MAX_REQUEST_BYTES
 from chordal.documents import Document
 from chordal.interfaces import standing
-from chordal.interfaces.cli.options import json_object, text
+from chordal.interfaces.cli.options import Detach, Quiet, Wait, json_object, text
 from chordal.interfaces.cli.output import Json, emit, write
 from chordal.interfaces.cli.run import attend
 from chordal.settings import Settings
@@ -28,11 +28,9 @@ def plan(
     tenant: Annotated[str | None, text("NAME", "Whose task it is.")] = None,
     context: Annotated[str | None, text("JSON", "Trusted values for capabilities.")] = None,
     idempotency_key: Annotated[str | None, text("KEY", "A repeat gets the first result.")] = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="With no terminal, wait for holds to be decided.")
-    ] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Print the task's id and exit.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    wait: Wait = False,
+    detach: Detach = False,
+    quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Run a plan: calls with dependencies, and no model."""

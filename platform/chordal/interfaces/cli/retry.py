@@ -7,7 +7,7 @@ import typer
 from chordal.client import Client
 from chordal.core.errors import InvalidInput
 from chordal.interfaces import standing
-from chordal.interfaces.cli.options import TaskId, text
+from chordal.interfaces.cli.options import Quiet, TaskId, Wait, text
 from chordal.interfaces.cli.output import Json, emit, write
 from chordal.interfaces.cli.run import attend
 from chordal.interfaces.cli.show import find_task
@@ -24,11 +24,9 @@ def retry(
     max_tokens: Annotated[int | None, text("N", "The limit on further tokens.")] = None,
     max_cost: Annotated[float | None, text("USD", "The limit on further cost.")] = None,
     max_seconds: Annotated[float | None, text("N", "The limit on further time.")] = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="With no terminal, wait for holds to be decided.")
-    ] = False,
+    wait: Wait = False,
     detach: Annotated[bool, typer.Option("--detach", help="Print the new id and exit.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Go on from where a task failed or was cancelled, as a new task. Finished calls are not

@@ -12,7 +12,7 @@ from chordal.core.task import MAX_REQUEST_BYTES, Request
 from chordal.interfaces import standing
 from chordal.interfaces.cli.app import Exit
 from chordal.interfaces.cli.following import Follower, print_holds
-from chordal.interfaces.cli.options import json_object, text
+from chordal.interfaces.cli.options import Detach, Quiet, Wait, json_object, text
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.cli.prompts import at_terminal
 from chordal.settings import Settings
@@ -51,11 +51,9 @@ def run(
     stream: Annotated[
         bool | None, typer.Option(help="Show text as it comes. By default, on a terminal.")
     ] = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="With no terminal, wait for holds to be decided.")
-    ] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Print the task's id and exit.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    wait: Wait = False,
+    detach: Detach = False,
+    quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Run a task. Progress goes to stderr and the answer to stdout. Ctrl-C cancels it."""
