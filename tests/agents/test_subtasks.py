@@ -32,6 +32,15 @@ def test_show_draws_the_tree_and_a_changed_request_breaks_the_chain(office, uniq
     assert not Tree.of(office.client.task(task_id), lambda _: child).intact
 
 
+def test_a_redelivered_call_cannot_be_claimed_while_its_subtask_runs(office, unique):
+    part = office.model.script(f"part-{unique[1:]}", call("pay", to="x", cents=1))
+    task_id = office.submit(unique, call("worker", prompt=part), agent="lead")
+    (hold,) = office.holds(task_id)
+    assert not office.client.stores.ledger.claim_call(task_id, "1.0")
+    office.client.approve(hold.id, "ops")
+    assert office.client.result(task_id, WAIT_SECONDS)["output"].startswith("paid 1 to x")
+
+
 def test_depth_is_bounded(office, unique):
     output = office.run(unique, call("lead", prompt=unique), agent="lead")["output"]
     assert "nested 5 deep" in output

@@ -26,10 +26,16 @@ redis.call('SET', 'chordal:done:' .. id, 1, 'EX', math.max(keep, 86400))
 redis.call('ZADD', 'chordal:outbox', now, id)
 redis.call('SET', result_key, result, 'EX', keep)
 redis.call('PUBLISH', result_key, result)
-local deliver, wake, wake_queue = unpack(redis.call('HMGET', key, 'deliver', 'wake', 'wake_queue'))
+local deliver, wake, wake_call = unpack(redis.call('HMGET', key, 'deliver', 'wake', 'wake_call'))
 if deliver then send(TASKS, deliver) end
 if wake then
-  send(wake_queue, wake)
+  local call, parent = string.match(wake_call, '^(.-)|(.*)')
+  local step = load_step(parent, call)
+  if step and step.state == 'sleeping' then
+    step.state = 'queued'
+    save_step(parent, call, step)
+    send(step.queue, wake)
+  end
   redis.call('HDEL', key, 'wake')
 end
 return 1

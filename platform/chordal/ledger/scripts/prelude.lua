@@ -6,7 +6,7 @@
 --                              call:S, hold:S (on its way to be parked), held:HOLD, noted:S;
 --                              the open chord: members (a count), body, body_step and sent (a time);
 --                              in a pause: paused (a count of steps), left (of its time limit);
---                              child:ID for each subtask; of a subtask, wake and wake_queue
+--                              child:ID for each subtask; of a subtask, wake and wake_call
 -- chordal:journal:ID   list    [time, event, ...] for each transition
 -- chordal:done:ID      string  a tombstone against redelivery; expires
 -- chordal:revoked:ID   string  who cancelled a task before its admission; expires
@@ -31,7 +31,8 @@
 -- chordal:due          zset    KIND|..., by time: everything that happens later
 --
 -- A step is queued -> running -> gone. From running it may go back to queued, or by way of
--- asking to held; a decision takes it from held to queued or gone.
+-- asking to held; a decision takes it from held to queued or gone. A call with a subtask
+-- is sleeping until that ends.
 
 local LEASE = 6000
 local DUE, TASKS = 'chordal:due', 'chordal.tasks'
