@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from chordal.core.errors import TaskCancelled as TaskCancelled
     from chordal.core.errors import TaskFailed as TaskFailed
     from chordal.core.errors import Unavailable as Unavailable
+    from chordal.core.errors import unknown as unknown
     from chordal.core.hold import Decision as Decision
     from chordal.core.hold import Hold as Hold
     from chordal.core.hook import Hook as Hook
@@ -54,7 +55,7 @@ _MODULES = {
     "core.capability": "Capability Coverage Definition Effect Footprint",
     "core.decorator": "capability",
     "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
-    "Interrupted TaskCancelled TaskFailed Unavailable",
+    "Interrupted TaskCancelled TaskFailed Unavailable unknown",
     "core.hold": "Decision Hold",
     "core.hook": "Hook Turn",
     "core.journal": "Event",

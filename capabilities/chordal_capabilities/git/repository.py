@@ -29,7 +29,8 @@ class Repository:
         self.top = top
         self._sandbox = sandbox
         self._call = call
-        self._data = _data_folders(top, sandbox.root)
+        self.data = _data_folders(top, sandbox.root)
+        """Git's own folders. The first holds the objects and the branches."""
 
     def read(self, *words: str, limit: int | None = None) -> str:
         """Run Git where it can change nothing."""
@@ -37,7 +38,7 @@ class Repository:
 
     def change(self, *words: str, unlocked: Collection[Path] = (), input: str = "") -> str:
         """Run Git where it can change its data, though not its config, and the working tree."""
-        return self._run(words, [self.top], [*self._data, *unlocked], input, None)
+        return self._run(words, [self.top], [*self.data, *unlocked], input, None)
 
     def names(self, verb: str, *words: str) -> list[str]:
         """The whole of a list that Git can separate by NULs."""
@@ -65,7 +66,7 @@ class Repository:
         input: str,
         limit: int | None,
     ) -> str:
-        outside = [self.top, *self._data]
+        outside = [self.top, *self.data]
         outside = [path for path in outside if not path.is_relative_to(self._sandbox.root)]
         ignored = Path(_users("core.excludesFile") or "~/.config/git/ignore").expanduser()
         config = _CONFIG | {"core.excludesFile": str(ignored)} if ignored.is_file() else _CONFIG
@@ -77,7 +78,7 @@ class Repository:
             input=input.encode(),
             environment={"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"},
             read=[*outside * (not write), *[ignored] * ignored.is_file()],
-            write=write and {*write, *(p for p in self._data if self.top not in p.parents)},
+            write=write and {*write, *(p for p in self.data if self.top not in p.parents)},
             unlocked=unlocked,
             errors_apart=not write,
             output_bytes=limit or self._sandbox.settings.output_bytes,

@@ -57,11 +57,15 @@ class Guard:
 
     @contextmanager
     def fence(
-        self, unlocked: Collection[Path], seen: Collection[Path], writable: Collection[Path]
+        self,
+        unlocked: Collection[Path],
+        seen: Collection[Path],
+        writable: Collection[Path],
+        survey: bool = True,
     ) -> Iterator[Fence]:
         """For the time of one command. An unlocked `.git` keeps its config and hooks protected."""
         hidden = self._secrets()
-        if not _overlap([self._root], seen):
+        if not (survey or writable) or not _overlap([self._root], seen):
             yield Fence(_overlap(hidden, seen), _overlap(_git_rules(unlocked), writable))
             return
         with self._lock:

@@ -147,6 +147,7 @@ class Sandbox:
         write: Collection[Path] | None = None,
         unlocked: Collection[Path] = (),
         workspace: bool = True,
+        survey: bool = True,
         proxy: "Proxy | None" = None,
         errors_apart: bool = False,
         **limits: float,
@@ -160,6 +161,8 @@ class Sandbox:
             write: The folders that it may change, in place of the workspace.
             unlocked: Protected paths that it may change. A `.git` keeps its config and hooks.
             workspace: Whether it sees the workspace at all.
+            survey: Whether to look for hidden files in what it sees. Without, only the project's
+                own secrets are hidden, which suits a program of ours that can write nothing.
             proxy: Its only way to the network.
             limits: Any of `seconds`, `memory_mb`, `processes` and `output_bytes`.
         """
@@ -181,7 +184,7 @@ class Sandbox:
             if any(path.is_relative_to(self.root) for path in writable):
                 for watcher in self.around:
                     stack.enter_context(watcher(call, bool(unlocked)))
-            fence = stack.enter_context(self.guard.fence(unlocked, seen, writable))
+            fence = stack.enter_context(self.guard.fence(unlocked, seen, writable, survey))
             source = stack.enter_context(os.fdopen(os.memfd_create("input"), "wb+", 0))
             os.pwrite(source.fileno(), input, 0)
             outputs = [

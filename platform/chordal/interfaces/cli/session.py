@@ -1,4 +1,4 @@
-"""How a command gets its client."""
+"""How a command gets its client, and stays with a task."""
 
 from __future__ import annotations
 
@@ -13,3 +13,10 @@ def connect(workers: bool = False) -> Client:
     from chordal.client import Client
 
     return Client(workers=workers)
+
+
+def attend(client: Client, task_id: str, wait: bool = False, json: bool = False) -> None:
+    """Follow a task as `chordal run` does: its progress, holds, answer and exit code."""
+    from chordal.interfaces.cli import run
+
+    run.attend(client, task_id, wait, quiet=False, json=json)
