@@ -29,11 +29,12 @@ class Api:
         token = project.expand("${NOTION_TOKEN:-}").strip()
         if not re.fullmatch(r"[!-~]+", token):
             raise InvalidInput("Set NOTION_TOKEN to the token of a Notion integration.")
-        fields = {
-            "url": project.expand("${NOTION_BASE_URL:-}").strip() or None,
-            "headers": {"Authorization": f"Bearer {token}", "Notion-Version": VERSION},
-        }
-        self.hosts = {HOST: Host.parse(fields, "NOTION_BASE_URL")}
+        url = project.expand("${NOTION_BASE_URL:-}").strip() or None
+        headers = {"Authorization": f"Bearer {token}", "Notion-Version": VERSION}
+        try:
+            self.hosts = {HOST: Host(url=url, headers=headers)}
+        except ValueError:
+            raise InvalidInput(f"NOTION_BASE_URL must be a URL such as https://{HOST}.") from None
         self._forward = Proxy(self.hosts).forward
         self._resume_at = 0.0
 
@@ -78,7 +79,9 @@ class Api:
         found = parsed(response.body)
         if response.status == 200 and "object" in found:
             return found
-        problem = f"Notion answered {response.status}: {found.get('message', 'not in its format')}"
+        problem = (
+            f"A request to Notion failed: {found.get('message', f'status {response.status}.')}"
+        )
         if response.status in TURNED_AWAY or response.status >= 500:
             outage = Unavailable(problem)
             outage.retry_after = max(0, self._resume_at - time.monotonic())

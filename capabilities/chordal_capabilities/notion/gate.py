@@ -87,14 +87,16 @@ class Gate:
         return response
 
     def _pages(self, subject: tuple[str, str] | None) -> list[str]:
-        """The page that a block is in. Anything else stands for itself."""
+        """The page that a block is in. A page, a database or a data source stands for itself."""
         for _ in range(MAX_DEPTH):
             if not subject or subject[0] != "blocks":
                 break
             if (id := subject[1]) not in self._parents:
                 self._learn(self._fetch(get(f"blocks/{id}")))
-            subject = self._parents.get(id, ("unknown", id))
-        return [subject[1]] if subject and subject[0] != "users" else []
+            subject = self._parents.get(
+                id, ("pages", id)
+            )  # The block's own id is better than none.
+        return [subject[1]] if subject and subject[0].removesuffix("s") in _LISTED else []
 
     def _learn(self, response: Response) -> list[Json]:
         """The objects in a response. Their parents are noted, which saves asking for them."""

@@ -15,13 +15,12 @@ from chordal_capabilities.notion import reference
 from chordal_capabilities.notion.activity import Activity, listed
 from chordal_capabilities.notion.api import Api, get
 from chordal_capabilities.notion.cache import Cache
-from chordal_capabilities.notion.scripts import PAGES, READ, WRITE
+from chordal_capabilities.notion.scripts import FAILED, PAGES, READ, WRITE, described
 from chordal_capabilities.notion.titles import resolve, title_of
 
 MAX_TITLES = 20
 MAX_PREFETCHED = 12
 """Requests. They count against the rate limit whether or not a script wants them."""
-_PREFETCH = "notion prefetch"
 _ADDRESSES = {
     "page": ("pages/{}/markdown", "blocks/{}/children", "pages/{}"),
     "data_source": ("data_sources/{}",),
@@ -40,23 +39,19 @@ class Pages(Hook):
         if len(names) > MAX_TITLES:
             raise TaskFailed(f"The request names {len(names)} pages; the limit is {MAX_TITLES}.")
         found = {name: resolve(self._api, name, turn.ask) for name in names}
-        turn.keep(PAGES, {name: each["id"] for name, each in found.items()})
-        paths = [
-            path.format(each["id"])
-            for each in found.values()
-            for path in _ADDRESSES[each["object"]]
-        ]
-        turn.keep(_PREFETCH, paths[:MAX_PREFETCHED])
-        lines = [
-            f"pages[{name!r}] is the id of the {each['object']} titled {title_of(each)!r}."
+        pages = {
+            name: {"id": each["id"], "kind": each["object"], "title": title_of(each)}
             for name, each in found.items()
-        ]
+        }
+        turn.keep(PAGES, pages)
         today = f"Today is {datetime.now(UTC):%A %Y-%m-%d} (UTC)."
-        turn.show(PAGES, "\n".join([today, *(lines or ["`pages` is empty."])]))
+        turn.show(PAGES, "\n".join([today, *(described(pages) or ["`pages` is empty."])]))
 
     def before_evaluation(self, turn: Turn) -> None:
         turn.show("notion reference", reference.retrieved(turn.progress.offered))
-        for path in turn.kept[_PREFETCH]:
+        pages = turn.kept[PAGES].values()
+        paths = [path.format(page["id"]) for page in pages for path in _ADDRESSES[page["kind"]]]
+        for path in paths[:MAX_PREFETCHED]:
             request = get(path)
             send = partial(self._api.send, request, time.monotonic(), Flag())
             arguments = (turn.scope.id, request, send)
@@ -76,7 +71,9 @@ class Account(Hook):
 
     def before_evaluation(self, turn: Turn) -> None:
         failed = [(number, result) for number, _, result in _scripts(turn) if result.error]
-        if (count := len(dict(failed))) >= self._tries:
+        # A retry of the task gets its tries afresh.
+        earlier = {each.step for each in turn.progress.find("replied") if "inherited" in each.data}
+        if (count := len(dict(failed).keys() - earlier)) >= self._tries:
             raise TaskFailed(f"Scripts failed in {count} tries. The last: {_cause(failed[-1][1])}")
 
     def check(self, turn: Turn, output: object) -> None:
@@ -141,4 +138,4 @@ def _facts(result: Result) -> dict[str, str]:
 
 
 def _cause(result: Result) -> str:
-    return result.content.rpartition("The script failed:\n")[2][-1000:].strip()
+    return result.content.rpartition(FAILED)[2][-1000:].strip()

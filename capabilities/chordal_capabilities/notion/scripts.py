@@ -16,10 +16,12 @@ from chordal_capabilities.notion.cache import Cache
 from chordal_capabilities.notion.gate import Gate
 from chordal_capabilities.sandbox import Finished, Sandbox
 from chordal_capabilities.sandbox.proxy import Proxy
+from chordal_capabilities.sandbox.sandbox import backend
 
 READ, WRITE = "notion_read", "notion_write"
 PAGES = "notion pages"
-"""The key under which a task keeps the ids of the titles that its request names."""
+"""The key under which a task keeps the id, kind and title of each page that it names."""
+FAILED = "The script failed:\n"
 MAX_IDS = 50
 """How many the model is shown. The task's result has all."""
 Code = Annotated[str, Field(min_length=1, max_length=100_000)]
@@ -42,16 +44,19 @@ def capabilities(setup: Setup) -> list[object]:
     def ready(call: Call, code: str) -> None:
         """Nobody is asked to approve what can't run."""
         connected()
+        backend(sandbox.settings.backend)
         try:
             ast.parse(code, "script.py")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise CallError(f"The script was not run. {type(error).__name__}: {error}") from None
 
     def preview(call: Call, code: str) -> str:
-        return f"pages = {call.kept.get(PAGES, {})!r}\n\n{code}"
+        """The hold shows the code itself, as the call's argument."""
+        return "\n".join(described(call.kept.get(PAGES, {})))
 
     def run(code: str, call: Call, writes: bool) -> Result:
-        (api, fetched), pages = connected(), call.kept.get(PAGES, {})
+        api, fetched = connected()
+        pages = {name: page["id"] for name, page in call.kept.get(PAGES, {}).items()}
         if call.approved_by:  # While it was held, people may have edited what it will overwrite.
             fetched.clear(call.task_id)
         gate = Gate(api, fetched, call, writes, sandbox.settings.seconds, pages.values())
@@ -86,6 +91,14 @@ def capabilities(setup: Setup) -> list[object]:
     return [notion_read, notion_write]
 
 
+def described(pages: dict[str, dict[str, str]]) -> list[str]:
+    """With the real titles, since a request may give only part of one."""
+    return [
+        f"pages[{name!r}] is {page['id']}, the {page['kind']} titled {page['title'][:200]!r}."
+        for name, page in pages.items()
+    ]
+
+
 def _result(finished: Finished, did: Activity, call: Call) -> Result:
     if did.unanswered:
         raise Interrupted(f"Notion gave no clear answer to a change. {did}")
@@ -95,7 +108,7 @@ def _result(finished: Finished, did: Activity, call: Call) -> Result:
         problem = finished.result().content if not finished.ok else f"{finished.output}{rejected}"
         before = Activity.of(call.journal())
         advice = " Don't make those changes again." * bool(before.made)
-        return Result(f"{before}{advice} The script failed:\n{problem}", error=True)
+        return Result(f"{before}{advice} {FAILED}{problem}", error=True)
     facts = {"read": did.read[:MAX_IDS], "changed": did.changed[:MAX_IDS]}
     warning = {"warning": rejected} if did.rejected else {}
     return Result(json.dumps(facts | warning | {"output": finished.output}, ensure_ascii=False))

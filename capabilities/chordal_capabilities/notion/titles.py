@@ -12,6 +12,9 @@ from chordal_capabilities.notion.api import Api, Json
 
 MAX_RESULTS = 1000
 MAX_CHOICES = 10
+_LINK = re.compile(rf"(?:https?://[^\s?#]*[/-])?({routes.ID})/?(?:[?#]\S*)?")
+_PEEK = re.compile(rf"https?://\S*[?&]p=({routes.ID})(?:[&#]\S*)?")
+"""A link to a page that is open over another."""
 _SHARE = "Check it, and that the page is shared with the integration."
 
 
@@ -31,11 +34,12 @@ def resolve(api: Api, name: str, ask: Callable[[str, Sequence[str]], Any]) -> Js
         question = f"Several pages match {name!r}. Which one is meant?"
         choices = {_label(api, match): match for match in matches}
     # Sorted, because the question must be the same when the turn is taken again.
-    answer = str(ask(question, sorted(choices)))
-    if answer in choices:
-        return choices[answer]
-    if id := _linked(answer):
-        return _retrieve(api, id)
+    for again in ("", "That is not a choice or a link. ", "Nor is that. "):
+        answer = str(ask(again + question, sorted(choices)))
+        if answer in choices:
+            return choices[answer]
+        if id := _linked(answer):
+            return _retrieve(api, id)
     raise TaskFailed(f"The answer {answer[:200]!r} is neither one of the choices nor a link.")
 
 
@@ -81,8 +85,8 @@ def _label(api: Api, match: Json) -> str:
 
 
 def _linked(text: str) -> str | None:
-    """The id that a text is, or that a link ends in."""
-    found = re.fullmatch(rf"(?:https?://[^\s?#]*[/-])?({routes.ID})/?(?:[?#]\S*)?", text.strip())
+    """The id that a text is, or that a link leads to."""
+    found = _PEEK.fullmatch(text.strip()) or _LINK.fullmatch(text.strip())
     return routes.id_of(found[1]) if found else None
 
 

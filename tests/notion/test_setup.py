@@ -1,0 +1,63 @@
+import subprocess
+import sys
+
+import pytest
+
+from chordal import CallError, InvalidInput
+from chordal_capabilities import notion as plugin
+from chordal_capabilities.notion import routes
+from chordal_capabilities.sandbox.proxy import Request
+from support.plugins import Loaded
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NOTION_TOKEN", raising=False)
+
+    def load(project):
+        (tmp_path / "chordal.yaml").write_text(project)
+        return Loaded(plugin).setup
+
+    return load
+
+
+def test_without_its_section_nothing_is_added_or_imported(tmp_path):
+    code = """
+import sys
+from chordal import Project, Settings, Setup
+from chordal_capabilities import notion
+notion.load(setup := Setup(settings := Settings.load(), Project.load(settings)))
+print(setup.agents, setup.capabilities, [name for name in sys.modules if "notion" in name])
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert output == "[] {} ['chordal_capabilities.notion']\n"
+
+
+def test_a_wrong_setting_and_a_missing_token_are_named(load):
+    with pytest.raises(InvalidInput, match=r"line 2.*tries"):
+        load("notion:\n  tries: 0")
+    with pytest.raises(CallError, match="Set NOTION_TOKEN"):
+        load("notion: {}").capabilities["notion_write"].ask(None, {"code": "pass"})
+
+
+def test_only_known_reads_are_reads():
+    def is_read(line):
+        method, path = line.split()
+        return routes.is_read(Request(method, "", f"/v1/{path}"))
+
+    reads = ["POST search", "POST data_sources/a/query", "GET pages/a/properties/%3Ab?page_size=1"]
+    others = ["POST pages", "POST pages/a/move", "POST pages?next=/v1/search", "DELETE blocks/a"]
+    others += ["PATCH data_sources/a/query", "GET something_new", "POST oauth/revoke"]
+    assert [*filter(is_read, reads + others)] == reads
+
+
+def test_retrieval_shows_the_topics_that_a_request_needs(open_desk, tmp_path):
+    with open_desk(tmp_path, {"chordal.yaml": "notion: {context: retrieval}"}) as cluster:
+        desk = cluster.start_as_one().desk
+        prompt = "Leave a comment for the people on my page"
+        desk.output(desk.submit(prompt, [], "Which page?"))
+        (request,) = desk.turns(prompt)
+    system = request["messages"][0]["content"]
+    assert "comments.create" in system and system.count("\n## ") == 3
+    assert all(tool["function"]["name"].startswith("notion_") for tool in request["tools"])
