@@ -20,7 +20,7 @@ class Desk:
     def __init__(self, cluster):
         self.cluster, self.client, self.model = cluster, cluster.client, cluster.model
 
-    def submit(self, prompt, titles, *replies, changes=False, in_scope=True, safety="safe"):
+    def script(self, prompt, titles, *replies, changes=False, in_scope=True, safety="safe"):
         verdict = {"in_scope": in_scope, "titles": titles, "changes": changes}
 
         def first(request):
@@ -28,7 +28,10 @@ class Desk:
                 return json.dumps(verdict) if "response_format" in request else safety
             return replies[0](request) if callable(replies[0]) else replies[0]
 
-        return self.cluster.submit(prompt, first, *replies[1:], agent="notion")
+        return self.model.script(prompt, first, *replies[1:])
+
+    def submit(self, *script, **guards):
+        return self.client.submit(self.script(*script, **guards), agent="notion")
 
     def output(self, task):
         return self.client.result(task, 90)["output"]
