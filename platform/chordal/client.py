@@ -5,21 +5,25 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from threading import Event as Flag
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from chordal import wire
 from chordal.core import journal, tiers
-from chordal.core.catalog import Catalog
-from chordal.core.history import History
+from chordal.core.bounds import UNBOUNDED
+from chordal.core.catalog import Catalog, Match
+from chordal.core.errors import Unavailable
+from chordal.core.handoff import AUTO
 from chordal.core.hold import Decision, Hold, HoldFilter, Verdict
 from chordal.core.journal import Event
 from chordal.core.model import ModelRequest
 from chordal.core.progress import Progress
 from chordal.core.radius import Radius
 from chordal.core.schedule import Standing
+from chordal.core.stats import Stats, StatsFilter
 from chordal.core.task import Request, State, Summary, TaskFilter
 from chordal.core.tree import Tree
 from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying, schedules
@@ -32,6 +36,16 @@ from chordal.ledger.transitions import Ledger
 from chordal.settings import Settings
 from chordal.telemetry import current_trace
 
+if TYPE_CHECKING:
+    from chordal.archive.store import Archive
+    from chordal.core.memory import Feedback
+    from chordal.core.routing import Route
+    from chordal.index.evaluation import Evaluation
+    from chordal.memory.service import Memory
+    from chordal.project import Config
+
+CATCH_UP_SECONDS = 10
+"""How long a search waits for this process's index to catch up with the archive."""
 OUTAGE_SECONDS = 30
 """How long a client that has reached Redis once waits for it to come back."""
 
@@ -58,17 +72,28 @@ class Client:
             link("PING")
             link.patience = OUTAGE_SECONDS
             self.stores = Stores(
-                Ledger(link, keep_seconds=self.settings.result_seconds), self._open_archive
+                Ledger(link, keep_seconds=self.settings.result_seconds), lambda: self._archive
             )
             self._cleanup = cleanup.pop_all()
 
-    def _open_archive(self) -> History:
+    @cached_property
+    def _archive(self) -> "Archive":
         from chordal.archive.store import Archive  # SQLAlchemy is slow to import.
 
         archive = Archive(self.settings.archive_url)
         self._cleanup.callback(archive.close)
         archive.migrate()
         return archive
+
+    @cached_property
+    def memory(self) -> "Memory":
+        """Notes and past tasks. A search loads the embedding model into this process."""
+        from chordal.memory.service import Memory
+
+        parts = self.stores.ledger.link, self.stores.catalog, self._archive
+        memory = Memory(self.settings, _config(self.settings).retrieval, *parts, CATCH_UP_SECONDS)
+        self._cleanup.callback(memory.close)
+        return memory
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +118,10 @@ class Client:
         task = lifecycle.prepare(self.stores, task_id or str(uuid.uuid4()), request)
         if self.settings.model and not (request.model or task.agent.model):
             # The workers' CHORDAL_MODEL may be another than the one that the submitter set.
-            task = task.replace(request=task.request.replace(model=self.settings.model))
+            if request.agent == AUTO:  # For the chosen agent, unless that has its own.
+                task = task.replace(agent=task.agent.replace(model=self.settings.model))
+            else:
+                task = task.replace(request=task.request.replace(model=self.settings.model))
         lifecycle.submit(self.stores, task, lifecycle.scope_of(task, trace=current_trace()))
         return task.id
 
@@ -210,7 +238,34 @@ class Client:
 
     def forget(self, tenant: str) -> erasure.Forgotten:
         """Cancel a tenant's tasks and erase them everywhere. This can't be undone."""
-        return erasure.forget(self.stores, tenant)
+        return erasure.forget(self.stores, tenant, self.memory.erase)
+
+    def feedback(
+        self, task_id: str, verdict: str, note: str | None = None, by: str | None = None
+    ) -> "Feedback":
+        """`verdict` is good or bad. It stands for the outcome in all that learns from the task."""
+        fields = {"verdict": verdict, "note": note, "by": by or self.user}
+        return self.memory.feedback(self.task(task_id), **fields)
+
+    def route(self, prompt: str, tenant: str | None = None) -> "Route":
+        """What `agent="auto"` would choose, and why."""
+        from chordal.engine import auto
+
+        request = Request.parse({"prompt": prompt, "tenant": tenant}, "The task")
+        return auto.route(self.memory, self.published_catalog(), request)
+
+    def search_capabilities(
+        self, query: str, limit: int = 10, tenant: str | None = None, agent: str | None = None
+    ) -> list[Match]:
+        """What a task of this tenant and agent would be offered, with the parts of each score."""
+        catalog = self.published_catalog()
+        bounds = UNBOUNDED.within(catalog.agent(agent))
+        allowed = partial(bounds.admits, _config(self.settings).policy)
+        return self.memory.capabilities(catalog, query, limit, allowed, tenant)
+
+    def stats(self, **filter: Any) -> list[Stats]:
+        """Takes the fields of `StatsFilter`."""
+        return self.memory.stats(StatsFilter.parse(filter, "The filter"))
 
     def schedules(self) -> list[Standing]:
         """Each schedule with its next time and its last task, soonest first."""
@@ -222,6 +277,11 @@ class Client:
 
     def catalog(self) -> Catalog:
         return self.stores.catalog.current()
+
+    def published_catalog(self) -> Catalog:
+        if not (catalog := self.catalog()).published:
+            raise Unavailable("There is no catalog yet. Start a capability worker, which makes it.")
+        return catalog
 
     def status(self) -> dict[str, Any]:
         """Counts of tasks and holds, the pauses, and the load and the workers of each queue."""
@@ -245,6 +305,21 @@ def check_model(settings: Settings, name: str | None) -> None:
     models = Project.load(settings).config.models
     if (name or settings.model) != tiers.BY_COMPLEXITY or not models.keys() & tiers.TIERS:
         Gateway(settings, models).resolve(name)
+
+
+def evaluate_retrieval(
+    settings: Settings, tools: Path, queries: Path, history: Path | None = None
+) -> "Evaluation":
+    """Measure the project's search on files of tools and labelled queries. It needs no Redis."""
+    from chordal.index.evaluation import evaluate
+
+    return evaluate(settings, _config(settings).retrieval, tools, queries, history)
+
+
+def _config(settings: Settings) -> "Config":
+    from chordal.project import Project
+
+    return Project.load(settings).config
 
 
 def _deadline(timeout: float | None) -> float:

@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from threading import Lock
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
@@ -22,9 +23,15 @@ from chordal.core.subagent import as_capability
 from chordal.project import PLUGINS, Project
 from chordal.settings import Settings
 
+if TYPE_CHECKING:
+    from chordal.memory.service import Memory
+
 
 class Setup:
     """Given to each plug-in's `load` function, which adds to it."""
+
+    memory: "Memory"
+    """The index and memory, set by the worker. Nothing is loaded before the first search."""
 
     def __init__(self, settings: Settings, project: Project) -> None:
         self.settings = settings

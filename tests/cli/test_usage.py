@@ -71,9 +71,11 @@ def test_the_manual_has_every_command_option_and_exit_code():
     real = {"--help", "--version"}
     for name in COMMANDS | SERVING:
         assert f"`chordal {name}" in MANUAL
-        options = [option for each in group.get_command(None, name).params for option in each.opts]
-        assert "--json" in options
-        real |= {option for option in options if option.startswith("--")}
+        found = group.get_command(None, name)
+        for command in getattr(found, "commands", {name: found}).values():
+            options = [option for each in command.params for option in each.opts]
+            assert "--json" in options
+            real |= {option for option in options if option.startswith("--")}
     assert {
         option.replace("--no-", "--") for option in re.findall(r"--[a-z][a-z-]+", MANUAL)
     } == real

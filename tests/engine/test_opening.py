@@ -16,7 +16,7 @@ from chordal.ledger.transitions import Ledger
 NAMES = "abcdefgh"
 
 
-def alphabetical(catalog, query, limit, allowed):
+def alphabetical(catalog, query, limit, allowed, tenant):
     return [Match(name, 1) for name in sorted(catalog.capabilities) if allowed(name)][:limit]
 
 
@@ -43,7 +43,7 @@ def test_a_search_adds_to_the_named_and_only_then_opens_the_index(
     stores.catalog.publish("default", [Definition(name=name) for name in NAMES])
     task = {"id": "T", "request": {"prompt": "Hello", **fields}}
     turn = Turn(Scope(id="T"), 1, Progress.of([Event("submitted", "", {"task": task})]))
-    Opening(stores, Policy(deny=["b"]), open_index).begin(turn, [])
+    Opening(stores, Policy(deny=["b"]), open_index, None).begin(turn, [])
     link.close()
     assert ("".join(turn.progress.offered), len(opened)) == (offered, searches)
 
@@ -51,4 +51,4 @@ def test_a_search_adds_to_the_named_and_only_then_opens_the_index(
 def test_a_task_is_offered_what_its_prompt_needs(cluster, unique):
     cluster.run(f"Refund the order {unique}.", capabilities=["add"], search=2)
     names = [tool["function"]["name"] for tool in cluster.model.seen(unique)[0]["tools"]]
-    assert (names[:2], len(set(names))) == (["add", "refund"], 3)
+    assert (names[:2], names[3:], len(set(names))) == (["add", "refund"], ["find_capabilities"], 4)

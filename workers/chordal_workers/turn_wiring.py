@@ -1,11 +1,13 @@
 """The parts of the agent loop, put together."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from chordal.core.catalog import Search
 from chordal.core.hook import Hook
 from chordal.core.model import Models
+from chordal.engine import auto
 from chordal.engine.asking import Asking
 from chordal.engine.choosing import Choosing
 from chordal.engine.consulting import Consulting
@@ -36,10 +38,10 @@ def turns_of(
         stores,
         worker.running,
         config.policy,
-        Opening(stores, config.policy, search),
+        Opening(stores, config.policy, search, worker.memory),
         Hooks(code, hooks),
         Evaluators(stores, asking, dispatch, plans, code),
         plans,
-        Router(stores),
+        Router(stores, partial(auto.successor, worker.memory)),
         Consulting(stores, choosing, asking),
     )

@@ -5,15 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from threading import Lock
 from typing import Any
-
-import redis
 
 from chordal import wire
 from chordal.archive.store import Archive
 from chordal.core.capability import DEFAULT_POOL
-from chordal.core.catalog import Search
 from chordal.core.errors import InvalidInput
 from chordal.engine import erasure, holds, pausing, recovery, schedules, subtasks
 from chordal.engine.calls import Calls
@@ -26,6 +22,7 @@ from chordal.ledger.catalog import PROJECT
 from chordal.ledger.delivery import Delivery
 from chordal.ledger.gate import Gate
 from chordal.ledger.link import Link
+from chordal.memory.service import Memory
 from chordal.plugins import Setup
 from chordal.project import Project
 from chordal.redaction import find_secrets, screen_logs
@@ -109,6 +106,9 @@ class Worker:
         longest = max((model.timeout for model in self.project.config.models.values()), default=0)
         lifetimes = max(TURN_SECONDS, 3 * longest), self.settings.result_seconds
         self.stores = Stores(self.telemetry.ledger(link, *lifetimes), lambda: archive)
+        retrieval = self.project.config.retrieval
+        self.memory = Memory(self.settings, retrieval, link, self.stores.catalog, archive)
+        self.cleanup.callback(self.memory.close)
 
     def _serve_turns(self) -> None:
         from chordal.llm.gateway import Gateway
@@ -117,27 +117,12 @@ class Worker:
         models = Gateway(self.settings, config.models)
         self.cleanup.callback(models.close)
         models.warm()
-        lock, open_once = Lock(), cache(self._open_index)
-
-        def search() -> Search:
-            with lock:
-                return open_once()
-
+        search = cache(lambda: self.telemetry.search(self.memory.index()))
         self.turns = turns_of(self, self.telemetry.models(models), search)
-
-    def _open_index(self) -> Search:
-        """On the first search, so that a worker which never searches loads no embedding model."""
-        from chordal.index.capabilities import open_index
-        from chordal.ledger.vectors import Vectors
-
-        vectors = Vectors(redis.Redis(connection_pool=self.stores.ledger.link.pool))
-        index = open_index(self.settings, self.project.config.retrieval, vectors)
-        self.cleanup.callback(index.close)
-        return self.telemetry.search(index)
 
     def _serve_calls(self, pools: Sequence[str]) -> None:
         setup = Setup(self.settings, self.project)
-        setup.pools = pools
+        setup.pools, setup.memory = pools, self.memory
         self.cleanup.push(setup.cleanup)
         setup.load()
 

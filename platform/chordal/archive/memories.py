@@ -39,8 +39,8 @@ class Memories:
 
     def head(self) -> tuple[str, int]:
         """The archive's identity, and its last sequence. All up to that one are committed."""
-        identity, sequence = self._rows(select(tables.archive))[0]
-        return identity, sequence
+        row = self._rows(select(tables.archive))[0]
+        return row.identity, row.sequence
 
     def task_changes(self, after: int, until: int, limit: int) -> list[Change]:
         """The next tasks that were stored, judged, forgotten or erased, as they stand now."""

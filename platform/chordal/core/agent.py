@@ -37,6 +37,9 @@ class Agent(Record):
     context: dict[str, str] | None = None
     """Files that the model is shown, by name. Paths start at the project file's folder."""
 
+    memory: bool = False
+    """It starts with similar tasks and notes, and is offered `remember` and `recall`."""
+
     @field_validator("evaluator")
     @classmethod
     def _known(cls, name: str) -> str:

@@ -7,6 +7,7 @@ from typing import Protocol
 from chordal.core.agent import DEFAULT_AGENT, Agent
 from chordal.core.capability import Definition
 from chordal.core.errors import InvalidInput, unknown
+from chordal.core.handoff import AUTO
 from chordal.core.schedule import Schedule
 
 
@@ -31,6 +32,8 @@ class Catalog:
             return self.agents[name]
         if name == DEFAULT_AGENT:
             return Agent()
+        if name == AUTO:  # It stands in until a worker has chosen.
+            return Agent(name=AUTO)
         raise InvalidInput(unknown("agent", name, self.agents))
 
 

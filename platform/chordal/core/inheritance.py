@@ -38,6 +38,8 @@ def inherited(origin: Progress, turns: int) -> list[Event]:
         match event.type:
             case journal.RETRIED:  # Attempts count afresh, but the context window is no larger.
                 return bool(event.data["cause"] == "overflow")
+            case journal.ROUTED:  # The retry names that agent.
+                return False
             case journal.HELD:
                 return event.data["hold"]["id"] not in task_holds
             case journal.DECIDED:

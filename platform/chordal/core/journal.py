@@ -23,6 +23,7 @@ SPENT = "spent"  # usage: of a request besides the turn's own (with model, text)
 ANSWERED = "answered"  # output: the agent's answer, which has yet to be checked and routed.
 HANDED = "handed"  # agent: the Agent that takes over; text: its prompt; input; shared.
 DRAFTED = "drafted"  # reply, data: a reply whose `after_evaluation` hooks must wait.
+ROUTED = "routed"  # agent, team, input, deadline: for `agent="auto"`; route: a Route.
 SPAWNED = "spawned"  # task_id, hash: the call's subtask.
 PROPOSED = "proposed"  # plan: a Plan that the agent's evaluator made.
 REVIEWING = "reviewing"  # calls: {step: id}: a plan's calls that were sent to be reviewed.
@@ -33,7 +34,7 @@ TEXT = "text"  # text: a streamed piece of a reply. Sent to listeners, never sto
 RESERVED = (
     *(SUBMITTED, REPLIED, CALLED, RETURNED, HELD, DECIDED, RETRIED, FINISHED, TEXT),
     *(WAITING, REDACTED),
-    *(SPENT, DRAFTED, ANSWERED, HANDED, SPAWNED, PROPOSED, REVIEWING, REVIEWED, CLEARED),
+    *(SPENT, DRAFTED, ANSWERED, HANDED, ROUTED, SPAWNED, PROPOSED, REVIEWING, REVIEWED, CLEARED),
 )
 """Written only together with the transition that they record, never by a capability."""
 

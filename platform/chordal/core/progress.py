@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from chordal.core import journal
-from chordal.core.agent import Agent
+from chordal.core.agent import MAX_OFFERED, Agent
 from chordal.core.bounds import Bounds
 from chordal.core.call import Result
 from chordal.core.hold import Decision, Hold
@@ -35,6 +35,8 @@ class Progress:
     """An answer that has been neither sent back nor handed on."""
     handed: Event | None = None
     """The last hand-off."""
+    routed: Event | None = None
+    """How a task that was submitted to `auto` got its agent."""
     turns: int = 0
     usage: Usage = field(default_factory=Usage)
     outcome: Outcome | None = None
@@ -69,12 +71,7 @@ class Progress:
                 self.usage += Usage.load(data["usage"])
             case journal.OFFERED:
                 self.begun = self.equipped = True
-                offers, bounds = data["capabilities"], self.bounds
-                self.offered |= (
-                    {name: offers[name] for name in filter(bounds.lists, offers)}
-                    if bounds.only
-                    else offers
-                )
+                self._offer(data["capabilities"], journal.is_call(event.step))
             case journal.CONTEXT if data.get("text"):
                 self.context[data["key"]] = data["text"]
             case journal.CONTEXT:
@@ -97,10 +94,23 @@ class Progress:
                 self.successors.append(Agent.load(data["agent"]))
                 self.offered, self.context = {}, {}
                 self.handed, self.answered, self.equipped = event, None, False
+            case journal.ROUTED:
+                team = tuple(map(Agent.load, data["team"]))
+                self.task = self.task.replace(agent=Agent.load(data["agent"]), team=team)
+                self.routed = event
             case journal.ANSWERED:
                 self.answered = event
             case journal.SAID:
                 self.answered = None
+
+    def _offer(self, offers: dict[str, str], by_call: bool) -> None:
+        if (bounds := self.bounds).only:
+            offers = {name: offers[name] for name in filter(bounds.lists, offers)}
+        if by_call:  # Calls run side by side, so only here is it known how much room is left.
+            room = max(0, MAX_OFFERED - 1 - len(self.offered))  # The last place is the pager's.
+            new = {*[name for name in offers if name not in self.offered][:room]}
+            offers = {name: offers[name] for name in offers if name in new or name in self.offered}
+        self.offered |= offers
 
     def since(self, marker: str, type: str) -> list[Event]:
         """The events of a type after the last of another, or else after the last hand-off."""
@@ -134,7 +144,8 @@ class Progress:
 
     @property
     def input(self) -> dict[str, Any]:
-        return dict(self.handed.data["input"] if self.handed else self.task.request.input or {})
+        given = self.handed or self.routed
+        return dict((given.data["input"] if given else self.task.request.input) or {})
 
     @property
     def shared(self) -> dict[str, Any]:

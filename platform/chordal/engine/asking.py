@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from chordal.core import compaction, journal, shapes, transcript
+from chordal.core.agent import MAX_OFFERED
 from chordal.core.capability import PAGER
 from chordal.core.errors import ContextOverflow, InvalidInput, TaskCancelled, Unavailable
 from chordal.core.hook import Hook, Suspend, Turn, returned
@@ -32,7 +33,8 @@ def compose(stores: Stores, progress: Progress, model: str, budget: int | None) 
     """The request that follows from a journal. The same journal always gives the same one."""
     shape = transcript.demanded(progress)
     hashes = [] if shape else transcript.callable_now(progress)
-    tools = [item.tool for item in stores.catalog.definitions(hashes)]
+    # Only the pager can be past the limit. It is still callable, and a long result says how.
+    tools = [item.tool for item in stores.catalog.definitions(hashes[:MAX_OFFERED])]
     opening, own = transcript.opening(progress), transcript.exchange(progress)
     earlier = stores.earlier(progress, "conversation", CONVERSATION_TASKS)
     history = transcript.conversation(earlier)

@@ -3,7 +3,7 @@
 import re
 import time
 from base64 import b64decode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from pydantic_core import from_json
@@ -28,6 +28,7 @@ class Forgotten(Record):
     tasks: int = 0
     cancelled: int = 0
     """Those of the tasks that had not ended."""
+    notes: int = 0
     redis_rewritten: bool = False
     """Whether Redis has written its append-only file anew."""
 
@@ -38,7 +39,8 @@ def expire(stores: Stores, days: float) -> None:
         _erase(stores, ids)
 
 
-def forget(stores: Stores, tenant: str) -> Forgotten:
+def forget(stores: Stores, tenant: str, erase_memory: Callable[[str], int]) -> Forgotten:
+    """`erase_memory` sees to the notes and the indexes, and returns the number of notes."""
     report = Forgotten.parse({"tenant": tenant}, "Forgetting")
     remains, archive = Remains(stores.ledger.link), stores.archive
     cancelled = _refuse_unadmitted(stores, remains, tenant)
@@ -53,6 +55,7 @@ def forget(stores: Stores, tenant: str) -> Forgotten:
         _erase(stores, ids)
         erased.update(ids)
     remains.withdraw(lambda message: _submission(message)[0] in erased)  # They quote the prompt.
+    report = report.replace(notes=erase_memory(tenant))
     # A vector's key is a hash of its text, which says nothing of whose it is. They are a cache.
     remains.delete("chordal:vector:*")
     archive.scrub()

@@ -3,19 +3,23 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from chordal.core import journal
 from chordal.core.agent import MAX_OFFERED
+from chordal.core.capability import FINDER
 from chordal.core.catalog import Catalog, Search
 from chordal.core.errors import InvalidInput, Unavailable
 from chordal.core.hold import Hold
 from chordal.core.hook import Hook, Suspend, Turn
+from chordal.core.memory import RECALL, REMEMBER
 from chordal.core.policy import Policy
 from chordal.core.progress import Progress
 from chordal.core.task import State
-from chordal.engine import resuming
+from chordal.engine import auto, resuming
 from chordal.engine.moves import Move, Wait
 from chordal.engine.stores import Stores
+from chordal.memory.service import Memory
 
 NEIGHBOURS = 20
 """How far back to look among the tasks that share a key or a conversation."""
@@ -41,10 +45,20 @@ def _wants(progress: Progress) -> tuple[tuple[str, ...], int]:
 
 
 class Opening:
-    def __init__(self, stores: Stores, policy: Policy, search: Callable[[], Search]) -> None:
+    def __init__(
+        self, stores: Stores, policy: Policy, search: Callable[[], Search], memory: Memory
+    ) -> None:
         self._stores = stores
         self._policy = policy
         self._search = search
+        self._memory = memory
+
+    def route(self, turn: Turn) -> Wait:
+        """Choose the agent of an `auto` task. The turn is then taken again, under that agent."""
+        if not (catalog := self._stores.catalog.current()).published:
+            return patiently(turn.progress)  # Agents may be defined in capability modules.
+        auto.bind(self._memory, catalog, turn)
+        return Wait()
 
     def begin(self, turn: Turn, hooks: Sequence[Hook]) -> Move | None:
         """Returns a move if the task can't go to the model yet, or never will."""
@@ -65,12 +79,21 @@ class Opening:
             for hook in hooks:
                 hook.initialize(turn)
             names = self._choose(turn.progress, catalog)
+            if turn.progress.agent.memory:
+                self._recall(turn)
         except (Suspend, Unavailable):  # All of this will be done again.
             turn.recorded[:] = [event for event in turn.recorded if event.type in LASTING]
             raise
         offered = {name: catalog.capability(name).hash for name in names}
         turn.record(journal.OFFERED, {"capabilities": offered})
         return None
+
+    def _recall(self, turn: Turn) -> None:
+        progress = turn.progress
+        may_call = partial(progress.bounds.admits, self._policy)
+        tenant, agent = turn.scope.tenant, progress.agent.name
+        if text := self._memory.briefing(progress.prompt, tenant, agent, may_call):
+            turn.record(journal.CONTEXT, {"key": "memory", "text": text})
 
     def _behind_others(self, progress: Progress) -> Move | None:
         try:
@@ -114,11 +137,21 @@ class Opening:
             raise InvalidInput(
                 f"The task names {len(named)} capabilities; the limit is {MAX_OFFERED}."
             )
-        if not (count := min(search, MAX_OFFERED - len(named))):
-            return list(named)
 
         def allowed(name: str) -> bool:
             return name not in named and bounds.admits(self._policy, name)
 
-        matches = self._search().search(catalog, progress.prompt, count, allowed)
-        return [*named, *(match.name for match in matches)]
+        def available(*names: str) -> list[str]:
+            return [name for name in names if name in catalog.capabilities and allowed(name)]
+
+        if progress.agent.memory:
+            named = (*named, *available(REMEMBER, RECALL))[:MAX_OFFERED]
+        if not (count := min(search, MAX_OFFERED - len(named))):
+            return list(named)
+        # One more than is wanted, to learn whether the finder would have anything to find.
+        tenant = progress.task.request.tenant
+        matches = self._search().search(catalog, progress.prompt, count + 1, allowed, tenant)
+        names = [*named, *(match.name for match in matches[:count])]
+        if len(matches) > count and len(names) + 2 < MAX_OFFERED:  # For it, a find and the pager.
+            names += available(FINDER)
+        return names

@@ -30,6 +30,8 @@ def prepare(
         changes["idempotency_key"] = None
     request = origin.task.request
     changes["limits"] = Limits.parse(limits, "The limits").over(request.limits)
+    if origin.routed:
+        changes["agent"] = origin.task.agent.name
     changes["model"] = model or request.model
     task = lifecycle.prepare(stores, new_id, Request.parse(dict(request) | changes, "The task"))
     used = sum(inheritance.turn_of(reply) <= turns for reply in origin.find(journal.REPLIED))

@@ -7,6 +7,7 @@ from chordal import wire
 from chordal.core import journal
 from chordal.core.call import Question
 from chordal.core.errors import Unavailable
+from chordal.core.handoff import AUTO
 from chordal.core.hold import Hold
 from chordal.core.hook import Hook, Suspend, Turn
 from chordal.core.journal import Event
@@ -86,6 +87,8 @@ class Turns:
     def _guarded(self, turn: Turn) -> Move:
         """The move, with the hooks' last word if it ends the task."""
         progress = turn.progress
+        if progress.task.agent.name == AUTO and not (progress.routed or progress.task.request.plan):
+            return self.opening.route(turn)
         hooks = () if progress.task.request.plan else self.hooks.of(progress.agent)
         try:
             move = self._move(turn, hooks)

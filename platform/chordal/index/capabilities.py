@@ -89,7 +89,11 @@ class CapabilityIndex:
         if not advice:
             return [Match(names[id], scores[id], ranking.why(id)) for id in order[:limit]]
         fit = standardized(scores)
-        return _with_history({names[id]: fit.get(id, 0) for id in order}, advice, limit)
+        described = {names[id]: fit.get(id, 0) for id in order}
+        # Only where a capability without history could keep one out is it worth another query.
+        contested = not advice.keys() >= {*list(described)[:limit]}
+        proven = self.past.proven(query, tenant) if contested else set()
+        return _with_history(described, advice, proven, limit)
 
     def learn(self, solved: Iterable[Solved]) -> None:
         self.past.learn(solved)
@@ -97,7 +101,7 @@ class CapabilityIndex:
     def duplicates(self, catalog: Catalog, threshold: float = NEAR_DUPLICATE) -> list[Duplicate]:
         """Pairs of capabilities whose texts have at least this cosine similarity, closest first."""
         names = sorted(catalog.capabilities)
-        texts = [_entry(catalog.capabilities[name]).text for name in names]
+        texts = [_essence(catalog.capabilities[name]) for name in names]
         vectors = self.backend.embedder.documents(texts) if texts else np.empty((0, 0))
         pairs = []
         for start in range(0, len(names), BATCH):
@@ -165,13 +169,24 @@ def _entry(definition: Definition) -> Entry:
     return Entry(id, text, summaries=[name, purpose] if name else [purpose])
 
 
+def _essence(definition: Definition) -> str:
+    """Without its name, in which twins always differ, unless it has no description."""
+    if not definition.description.strip():
+        return _entry(definition).text
+    return clip(f"{definition.description} {schema_text(definition.parameters)}"[:MAX_CHARACTERS])
+
+
 def _with_history(
-    described: Mapping[str, float], advice: Mapping[str, Mapping[str, float]], limit: int
+    described: Mapping[str, float],
+    advice: Mapping[str, Mapping[str, float]],
+    proven: set[str],
+    limit: int,
 ) -> list[Match]:
     """Rank by definition and history together. `described` comes best first.
 
-    A capability with no history never falls below the place that its definition gave it:
-    otherwise it would not be offered, and so would never gain a history.
+    A capability with no history keeps the place that its definition gave it: otherwise it would
+    not be offered, and so would never gain a history. It yields only to a `proven` one, or else
+    nothing could be learned in a catalog that is mostly unused.
     """
     matches = []
     for name in described.keys() | advice.keys():
@@ -183,4 +198,9 @@ def _with_history(
     while waiting and len(chosen) < limit:
         owner = reserved.get(len(chosen), "")
         chosen.append(waiting.pop(owner if owner in waiting else next(iter(waiting))))
+    missing = [match for name, match in waiting.items() if name in proven][: limit // 2]
+    spare = [match for match in chosen if match.name not in proven]
+    for weakest, match in zip(reversed(spare), missing, strict=False):
+        chosen.remove(weakest)
+        chosen.append(match)
     return chosen

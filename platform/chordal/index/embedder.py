@@ -60,7 +60,7 @@ class Embedder:
         return np.frombuffer(b"".join(rows), "<f4").reshape(len(texts), self.size)
 
     def closeness(self, cosines: Dense) -> Dense:
-        """0 for unrelated texts and 1 for the same. Their cosine is 0 in some models, 0.7 in others."""
+        """1 for the same text, and 0 for unrelated ones, whose cosine depends on the model."""
         return (cosines - self._floor) / max(1 - self._floor, 1e-3)
 
     @cached_property

@@ -20,6 +20,7 @@ PROFILES = Layout("profiles", keywords=("tenant",))
 SAMPLE = 50
 STORED_CHARACTERS = 500
 PROFILE_TERMS = Terms(typical_length=200)
+TWINS, TWIN_CLOSENESS = 50, 0.7
 STRAY_SHARE = 0.01
 """A share of the vote this small says next to nothing."""
 
@@ -80,6 +81,12 @@ class PastTasks:
             }
             for id, payload in profiles.payloads.items()
         }
+
+    def proven(self, query: str, tenant: str | None) -> set[str]:
+        """The capabilities that solved what is nearly the same task."""
+        near = self.tasks.near(query, TWINS, owned_by(tenant))
+        solved = (hit.payload["capabilities"] for hit in near if hit.score >= TWIN_CLOSENESS)
+        return set(next(filter(None, solved), ()))
 
     def _rebuild(self, tasks: Iterable[Payload], without: Collection[str] = ()) -> None:
         """Make the profiles that these tasks bear on. They depend on no order of learning."""

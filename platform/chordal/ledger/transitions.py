@@ -159,15 +159,22 @@ class Ledger:
         """End a turn with a chord. With no members, its body starts at once."""
         parts = [part for member in members for part in (member.step, *member.parts())]
         head = (claim.scope.id, claim.step, claim.token, screen_events(self.secrets, events))
-        for event in events:
-            if event.type == journal.HANDED:  # Before the next turn exists, which a pause may stop.
-                self.link.run("hand", *head[:3], event.data["agent"].get("name", DEFAULT_AGENT))
+        self._hand(claim, events)
         self.link.run("dispatch", *head, body.step, body.message, *parts)
+
+    def _hand(self, claim: Claim, events: Sequence[Event]) -> None:
+        """Name the task's new agent before its next turn exists, which a pause may stop."""
+        for event in events:
+            if event.type in (journal.HANDED, journal.ROUTED):
+                name = event.data["agent"].get("name", DEFAULT_AGENT)
+                deadline = int(1000 * (event.data.get("deadline") or 0))
+                self.link.run("hand", claim.scope.id, claim.step, claim.token, name, deadline)
 
     def requeue(
         self, claim: Claim, route: Route, events: Sequence[Event] = (), delay: float = 0
     ) -> bool:
         """False if the claim no longer stands."""
+        self._hand(claim, events)
         if route.hold:
             hold, redacted = screen_hold(self.secrets, route.hold)
             route, events = replace(route, hold=hold), [*events, *redacted]

@@ -35,6 +35,12 @@ COMMANDS = {
     "pause": (f"{_HERE}.operating:pause", "Start no more steps of a capability or an agent."),
     "resume": (f"{_HERE}.operating:resume", "End a pause."),
     "forget": (f"{_HERE}.operating:forget", "Cancel and erase all of a tenant's tasks."),
+    "capabilities": (f"{_HERE}.capabilities:app", "List and search the capabilities."),
+    "memory": (f"{_HERE}.memory:app", "Search, list and forget what is remembered."),
+    "feedback": (f"{_HERE}.memory:feedback", "Correct a finished task's outcome."),
+    "route": (f"{_HERE}.records:route", "Show which agent `--agent auto` would choose."),
+    "stats": (f"{_HERE}.records:stats", "Show success, duration, tokens and cost."),
+    "eval": (f"{_HERE}.evaluate:app", "Measure quality on labelled examples."),
 }
 PLUGINS = "chordal.commands"
 _STYLE: dict[str, Any] = {

@@ -7,6 +7,7 @@ import typer
 
 from chordal.client import Client, check_model
 from chordal.core.errors import ChordalError, InvalidInput
+from chordal.core.handoff import AUTO
 from chordal.core.model import LOCAL_NOTICE
 from chordal.core.task import MAX_REQUEST_BYTES, Request
 from chordal.interfaces import standing
@@ -83,7 +84,12 @@ def run(
     if fleeting and (model or not (agent or settings.project_file.exists())):
         check_model(settings, model)  # No agent has a say, so this needn't wait for the catalog.
     with Client(settings) as client:
-        if fleeting and not model and (found := client.catalog().agent(agent)).uses_model:
+        if (
+            fleeting
+            and not model
+            and agent != AUTO
+            and (found := client.catalog().agent(agent)).uses_model
+        ):
             check_model(settings, found.model)
         task_id = client.submit_request(request)
         if detach:

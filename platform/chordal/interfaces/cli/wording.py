@@ -49,6 +49,9 @@ def _describe(event: Event, data: dict[str, Any]) -> str:
             return f"{data['cause']}: {data.get('reason', '')}".removesuffix(": ")
         case journal.HANDED:
             return f"to agent {data['agent'].get('name', 'default')}: {data['text']}"
+        case journal.ROUTED:
+            route = data["route"]
+            return f"to agent {route['agent']} by {route['basis']}: {route['confidence']:.0%} sure"
         case journal.SPAWNED:
             return f"subtask {data['task_id']}"
         case journal.SPENT:
