@@ -191,6 +191,11 @@ def test_the_result_does_not_rest_on_the_models_word(desk, notion, unique):
         desk.output(failed)
     assert notion.lines(page) == []
 
+    partly = write(f"{ADD}try: notion.blocks.delete('{'0' * 32}')\nexcept Exception: pass")
+    caught = desk.submit(f"{unique} caught", [unique], partly, read(SHOW), "All done!")
+    desk.approve(caught)
+    assert "changed nothing: DELETE" in desk.output(caught)["message"]
+
 
 def test_a_retry_keeps_the_titles_and_has_its_tries_afresh(desk, notion, unique):
     page = notion.page(unique, "first")

@@ -12,7 +12,7 @@ from redis import RedisError
 
 from chordal import Hook, Outcome, Project, Result, Settings, TaskFailed, Turn
 from chordal_capabilities.notion import reference
-from chordal_capabilities.notion.activity import Activity, listed
+from chordal_capabilities.notion.activity import Activity
 from chordal_capabilities.notion.api import Api, get
 from chordal_capabilities.notion.cache import Cache
 from chordal_capabilities.notion.scripts import FAILED, PAGES, READ, WRITE, described
@@ -89,23 +89,21 @@ class Account(Hook):
         did, ran = Activity.of(turn.progress.events), _scripts(turn)
         if outcome.error is not None:
             return outcome.replace(error=f"{outcome.error}\n{did}") if ran else outcome
-        notes = []
+        facts = [(number, _facts(result)) for number, _, result in ran if not result.error]
+        notes = [each["warning"] for _, each in facts if "warning" in each]
         if denied := _denied(turn):
             notes.append(f"{len(denied)} of the scripts did not get approval and did not run.")
-        if did.rejected and ran and "warning" in (_facts(ran[-1][2])):
-            notes.append(f"Notion rejected: {listed(did.rejected[-5:])}")
         if did.unanswered or (not did.made and (denied or turn.kept["scope"]["changes"])):
             notes.append(str(did))
-        last = [_facts(result)["output"] for number, _, result in ran if number == ran[-1][0]]
         output = {
             "message": "\n\n".join([str(outcome.output), *notes]),
-            "output": "".join(last),
+            "output": "".join(each["output"] for number, each in facts if number == ran[-1][0]),
             "read": did.read,
             "changed": did.changed,
         }
-        return outcome.replace(
-            output=output | {"uncertain": did.uncertain} if did.unanswered else output
-        )
+        if did.unanswered:
+            output["uncertain"] = did.uncertain
+        return outcome.replace(output=output)
 
 
 def _scripts(turn: Turn) -> list[tuple[str, str, Result]]:
