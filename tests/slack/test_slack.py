@@ -142,6 +142,14 @@ def test_commands(cluster, slack, words, answers):
         assert answer in text_of(message)
 
 
+def test_memory_keeps_to_its_tenant(cluster, slack):
+    cluster.client.memory.remember("Invoices go out on Fridays.")
+    cluster.client.memory.remember("Invoices of acme are secret.", "acme")
+    for words in ("memory", "memory invoices"):
+        (answer,) = slack.thread(slack.write("UDEV", f"{AT} {words}"), 1)
+        assert "Fridays" in text_of(answer) and "secret" not in text_of(answer)
+
+
 def test_a_channel_gets_holds_failures_and_a_digest(cluster, slack, unique):
     def told(text):
         found = (each for each in slack.messages if each["channel"] == "CTEAM")

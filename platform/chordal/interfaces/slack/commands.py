@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from inspect import getdoc
 
 from chordal.client import Client
+from chordal.core.memory import Note
 from chordal.core.notice import Follow
 from chordal.interfaces.cli.output import brief, count
 from chordal.project import Project
@@ -55,10 +56,16 @@ class Commands:
         return "\n".join(lines)
 
     def memory(self, words: list[str], client: Client, by: str) -> str | None:
-        """Past tasks that are like the words after it."""
-        if not words:
-            return "Say what to look for: `memory WORDS`."
-        return None
+        """Notes and past tasks: the latest, or those like the words after it."""
+        memory, query = client.memory, " ".join(words)
+        found = memory.search(query, self._tenant, 5) if query else memory.recent(self._tenant, 10)
+        lines = [
+            f"• Note: {brief(each.text, 300)}"
+            if isinstance(each, Note)
+            else f"• `{each.id[:8]}` {'worked' if each.worked else 'failed'}: {brief(each.prompt)}"
+            for each in found
+        ]
+        return "\n".join(lines) or "Nothing is remembered."
 
     def autonomy(self, words: list[str], client: Client, by: str) -> str | None:
         """What runs unasked."""
