@@ -1,0 +1,44 @@
+"""How a command gets its plan: the workers make it, since only they need see the repositories."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from chordal import Client, InvalidInput, Plan, TaskFailed
+from chordal_capabilities.fleet.plans import PLANNER, Action
+
+WAIT_SECONDS = 600
+
+
+def read(client: Client, capability: str, tenant: str | None = None, /, **arguments: Any) -> Any:
+    """The result of one call that only looks."""
+    _require_fleet(client)
+    call = {"id": "fleet", "capability": capability, "arguments": arguments}
+    task_id = client.submit_plan(call, tenant=tenant)
+    try:
+        return client.result(task_id, WAIT_SECONDS)["output"]["fleet"]
+    except TaskFailed as error:
+        cause = str(error).rpartition("The plan failed.\nfleet: ")[2]
+        raise InvalidInput(cause.removeprefix("InvalidInput: ")) from None
+
+
+def plan_for(client: Client, asked: Sequence[Any] | str, tenant: str | None = None) -> Plan | None:
+    """For actions, or for plain words. None if there is nothing to do."""
+    _require_fleet(client)
+    if isinstance(asked, str):
+        intent = client.run(asked, agent=PLANNER, tenant=tenant)["output"]
+    else:
+        intent = {"actions": [Action.parse(each, "The command").plain() for each in asked]}
+    plan = read(client, "fleet_plan", tenant, intent=intent)["plan"]
+    return Plan.load(plan) if plan else None
+
+
+def has_fleet(client: Client) -> bool:
+    return "fleet_plan" in client.catalog().capabilities
+
+
+def _require_fleet(client: Client) -> None:
+    if client.catalog().published and not has_fleet(client):
+        raise InvalidInput(
+            "The workers have no fleet. Add one with `chordal fleet discover DIR`, and restart "
+            "them if they were running."
+        )

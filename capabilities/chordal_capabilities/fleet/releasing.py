@@ -1,0 +1,120 @@
+"""A release. Every commit is made and tested before any branch moves, so a failure leaves nothing.
+
+The steps hand their commits on through the task's journal, which no model can write to.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from chordal import CallError
+from chordal_capabilities.fleet import commits
+from chordal_capabilities.fleet.fleet import Fleet
+from chordal_capabilities.fleet.landing import Move, land
+from chordal_capabilities.fleet.pushing import push
+from chordal_capabilities.fleet.status import Status
+from chordal_capabilities.fleet.testing import run_tests
+
+
+class Release:
+    def __init__(self, fleet: Fleet, name: str, version: str) -> None:
+        self._fleet, self.name, self.version = fleet, name, version.removeprefix("v")
+        self._entry = fleet.registry[name]
+        self.tag = f"v{self.version}"
+        self.dependents = fleet.registry.affected(name)
+        self._key = f"fleet release {name} {self.version}"
+
+    @cached_property
+    def states(self) -> dict[str, Status]:
+        return self._fleet.states([self.name, *self.dependents])
+
+    @property
+    def source(self) -> str:
+        """The branch whose work is released."""
+        own = self.states[self.name]
+        named = [f"{kind}/{v}" for kind in ("release", "hotfix") for v in (self.version, self.tag)]
+        gitflow = self._entry.branch_model == "gitflow"
+        return next((branch for branch in named if gitflow and branch in own.branches), own.work)
+
+    def targets(self) -> list[tuple[str, str]]:
+        """The repositories and branches that may move, the tagged one first."""
+        own = self.states[self.name]
+        back = [(self.name, own.work)] * (self._entry.branch_model == "gitflow")
+        return [(self.name, own.main), *back, *((n, self.states[n].work) for n in self.dependents)]
+
+    def check(self, pushing: bool = False) -> None:
+        """Raises `CallError` for what can be seen to stand in the way."""
+        if self.tag in self.states[self.name].tags:
+            raise CallError(f"{self.name} already has the tag {self.tag}.")
+        for name, branch in [(self.name, self.source), *self.targets()]:
+            self.states[name].tip(branch)
+            if pushing and (tip := self.states[name].branches[branch]).behind:
+                raise CallError(f"{branch} of {name} is behind {tip.upstream}. Pull it first.")
+        if pushing:
+            self.states[self.name].remote()
+
+    def try_own(self) -> str:
+        self.check()
+        name, own, git = self.name, self.states[self.name], self._fleet.git(self.name)
+        old, message = own.tip(own.main), f"Merge {self.source} into {own.main} for {self.tag}"
+        new = commits.merged(git, old, own.tip(self.source), message, forward=False)
+        said = run_tests(self._fleet, name, {name: new})
+        moves = [Move(name=name, branch=own.main, old=old, new=new)]
+        if self._entry.branch_model == "gitflow":
+            old = own.tip(own.work)
+            back = commits.merged(git, old, new, f"Merge {self.tag} into {own.work}")
+            if back not in (old, new):
+                run_tests(self._fleet, name, {name: back})
+            moves.append(Move(name=name, branch=own.work, old=old, new=back))
+        # Where the dependents stood at approval, not when their turn comes.
+        bases = {n: self.states[n].tip(self.states[n].work) for n in self.dependents}
+        self._fleet.call.keep(f"{self._key} :bases", bases)
+        self._fleet.call.keep(f"{self._key} {name}", [move.plain() for move in moves])
+        return f"{name}: {self.tag} is ready at {new[:8]}, and {said}."
+
+    def try_dependent(self, name: str) -> str:
+        if name not in self.dependents:
+            raise CallError(f"{name} doesn't depend on {self.name}.")
+        released = {self.name, *self.dependents}
+        tried = self._tried([n for n in self._fleet.registry.upstream(name) if n in released])
+        old = self._fleet.call.kept[f"{self._key} :bases"][name]
+        package = self._entry.package or self.name
+        new = commits.repinned(self._fleet.git(name), old, package, self.version)
+        beside = {each: moves[0].new for each, moves in tried.items()}
+        said = run_tests(self._fleet, name, beside | {name: new})
+        move = Move(name=name, branch=self._fleet.state(name).work, old=old, new=new)
+        self._fleet.call.keep(f"{self._key} {name}", [move.plain()])
+        pin = f"its pin of {package} can move" if new != old else f"no pin of {package} to move"
+        return f"{name}: {pin}, and with {self.name} {self.tag} {said}."
+
+    def finish(self) -> str:
+        moves = [m for each in self._tried([self.name, *self.dependents]).values() for m in each]
+        land(self._fleet, moves, self.tag)
+        self._fleet.call.keep(f"{self._key} :finished", True)
+        return f"Released {self.name} {self.tag} locally. {'; '.join(map(str, moves))}."
+
+    def push(self) -> str:
+        if not self._fleet.call.kept.get(f"{self._key} :finished"):
+            raise CallError("This task has not made that release. Use fleet_release.")
+        done = []
+        for name, moves in self._tried([self.name, *self.dependents]).items():
+            own, state = name == self.name, self.states[name]
+            refs = {f"refs/heads/{m.branch}": m.new for m in moves if own or m.new != m.old}
+            if own:
+                tag = f"refs/tags/{self.tag}"
+                refs[tag] = self._fleet.git(name).read("rev-parse", "--verify", tag).strip()
+            try:
+                if refs:
+                    done.append(
+                        push(self._fleet, state, refs) if state.url else f"{name}: no remote"
+                    )
+            except CallError as error:
+                sofar = "; ".join(done) or "Nothing was pushed"
+                error.args = (f"{self.name} {self.tag} is released locally. {sofar}. {error}",)
+                raise
+        return f"{'; '.join(done)}."
+
+    def _tried(self, names: list[str]) -> Mapping[str, list[Move]]:
+        kept = self._fleet.call.kept
+        if missing := [name for name in names if f"{self._key} {name}" not in kept]:
+            raise CallError(f"This task has not tested {missing[0]} for it. Use fleet_release.")
+        return {name: [*map(Move.load, kept[f"{self._key} {name}"])] for name in names}
