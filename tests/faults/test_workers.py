@@ -91,18 +91,21 @@ def hung_calls_leave_the_pool_and_a_hung_side_effect_is_interrupted(rig):
     assert (late, quick, len(rig.runs("slow"))) == ("done slow", "done quick", 1)
 
 
-def a_task_that_kills_its_worker_every_time_fails(rig):
+def a_task_that_kills_its_worker_every_time_fails_and_its_neighbour_does_not(rig):
     task = rig.ask("poison", call("crash", key="poison"))
+    neighbour = rig.ask("beside it", call("look_beside_poison", key="beside", seconds=2))
+    until(lambda: rig.raw.llen("chordal.capabilities.poison") == 2)
     for _ in range(MAX_ATTEMPTS):
         assert pool(rig, "poison").wait(90) == -signal.SIGKILL
         for lease in rig.raw.scan_iter("chordal:worker:*"):  # Spare the wait for it to run out.
             if rig.raw.get(lease) == b"chordal.capabilities.poison":
                 rig.raw.delete(lease)
-        rig.raw.zadd("chordal:due", {f"step|1.0|{task}": 0}, xx=True)
+        rig.raw.zadd("chordal:due", {f"step|1.0|{task}": 0, f"step|1.0|{neighbour}": 0}, xx=True)
     with pytest.raises(TaskFailed, match=f"crash was tried {MAX_ATTEMPTS} times.*worker was lost"):
         rig.output(task)
     assert len(rig.runs("poison")) == MAX_ATTEMPTS
-    pool(rig, "poison")  # For the last worker's message, which comes back and does nothing.
+    pool(rig, "poison")
+    assert rig.output(neighbour) == "done beside"
 
 
 SCENARIOS = (
@@ -111,7 +114,7 @@ SCENARIOS = (
     a_frozen_workers_late_result_settles_the_hold,
     a_call_that_outlasts_leases_runs_once_even_if_it_holds_the_gil,
     hung_calls_leave_the_pool_and_a_hung_side_effect_is_interrupted,
-    a_task_that_kills_its_worker_every_time_fails,
+    a_task_that_kills_its_worker_every_time_fails_and_its_neighbour_does_not,
 )
 
 

@@ -1,8 +1,8 @@
 """What becomes of a step that lost its worker or missed its deadline, and of an overdue task."""
 
 import logging
-import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from chordal import wire
@@ -67,8 +67,7 @@ def recover(stores: Stores, policy: Policy, cause: str, subject: str) -> None:
         return lifecycle.finish(
             stores, task_id, progress.ending(State.FAILED, error=error), [], claim
         )
-    # Spread out, so that a step which kills its worker doesn't take the same others with it.
-    stores.ledger.requeue(claim, route, events, delay=random.uniform(0, 2 * earlier))
+    stores.ledger.requeue(claim, replace(route, losses=earlier + 1), events)
     return None
 
 

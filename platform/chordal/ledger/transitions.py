@@ -45,11 +45,15 @@ class Route:
     call: CallSpec | None = None
     timeout: float | None = None
     hold: Hold | None = None
+    losses: int = 0
+    """How often the step has lost its worker."""
 
     def parts(self) -> tuple[Part, ...]:
         state: dict[str, Any] = {"state": "queued", "queue": self.queue}
         if self.timeout:
             state["timeout"] = int(self.timeout * 1000)
+        if self.losses:
+            state |= {"losses": self.losses, "message": self.message.decode()}
         if hold := self.hold:
             expires = int(hold.expires_at.timestamp() * 1000)
             state |= {"state": "asking", "hold": hold.id, "expires": expires}

@@ -38,6 +38,7 @@ look_briefly = _work("look_briefly", effect="read", timeout=1, pool="narrow")
 pay_briefly = _work("pay_briefly", timeout=1, pool="narrow")
 look_doomed = _work("look_doomed", effect="read", pool="doomed")
 pay_doomed = _work("pay_doomed", pool="doomed")
+look_beside_poison = _work("look_beside_poison", effect="read", pool="poison")
 pay_frozen = _work("pay_frozen", pool="frozen")
 
 
@@ -51,8 +52,9 @@ def pay_in_c(key: str, seconds: int) -> str:
 
 @capability(effect="read", pool="poison")
 def crash(key: str) -> None:
-    """Kill the worker."""
+    """Kill the worker, once it has had the time to take other calls."""
     _ran(key)
+    time.sleep(0.3)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -2,7 +2,8 @@
 -- write; a reply can be lost, so running a script twice gives the first outcome.
 --
 -- chordal:task:ID      hash    scope, tenant, agent, bonds; deliver (a message for the end); finished;
---                              step:S (state, queue, timeout, deadline, worker, token, hold, paused),
+--                              step:S (state, queue, timeout, deadline, worker, token, hold, paused;
+--                              after a loss: losses, message),
 --                              call:S, hold:S (on its way to be parked), held:HOLD, noted:S;
 --                              the open chord: members (a count), body, body_step and sent (a time);
 --                              in a pause: paused (a count of steps), left (of its time limit);
@@ -16,6 +17,7 @@
 -- chordal:holds        hash    the holds of unarchived tasks; chordal:decisions likewise
 -- chordal:open         zset    open holds by age; chordal:open:TENANT likewise
 -- chordal:running:Q    set     the steps that workers of queue Q are running
+-- chordal:retried:W    zset    the steps that worker W runs after a loss, by their losses
 -- chordal:taken:Q|W    list    messages that worker W has taken from Q and not acknowledged
 -- chordal:worker:W     string  W's lease, naming its queues; expires. chordal:workers lists them
 -- chordal:pulse        hash    last (any worker's latest renewal), grace (no judging until then)
@@ -35,6 +37,7 @@
 -- is sleeping until that ends.
 
 local LEASE = 6000
+local SUSPECT = 3 -- Losses after which a step may be what kills its workers.
 local DUE, TASKS = 'chordal:due', 'chordal.tasks'
 local PAUSED = 'chordal:paused'
 local clock = redis.call('TIME')
@@ -72,6 +75,7 @@ local function end_lease(id, name, step)
   if step.state ~= 'running' then return end
   redis.call('ZREM', DUE, 'step|' .. name .. '|' .. id)
   redis.call('SREM', 'chordal:running:' .. step.queue, name .. '|' .. id)
+  if step.losses then redis.call('ZREM', 'chordal:retried:' .. step.worker, name .. '|' .. id) end
 end
 
 -- Sets a queued step aside if its agent or capability is paused, and stops its task's clock.
@@ -111,12 +115,25 @@ local function drop_step(id, name, step)
   redis.call('HDEL', task_key(id), 'step:' .. name, 'call:' .. name, 'hold:' .. name)
 end
 
+-- A step that kills its worker takes its neighbours with it, and their retries come due together.
+-- So a suspect shares a worker with no other retry: the later of the two is sent round again.
+local function kept_apart(id, name, step, worker)
+  local retried = 'chordal:retried:' .. worker
+  local most = redis.call('ZRANGE', retried, -1, -1, 'WITHSCORES')[2]
+  if most and math.max(most, step.losses) >= SUSPECT then
+    redis.call('ZADD', DUE, now + 500, 'send|' .. step.queue .. '|' .. step.message)
+    return true
+  end
+  redis.call('ZADD', retried, step.losses, name .. '|' .. id)
+end
+
 -- Returns the scope and the call, or the scope and the journal from `start`; or false if stale.
 local function claim(id, name, worker, token, timeout, start)
   local step = load_step(id, name)
   if not step then return false end
   if step.state == 'queued' and step.token ~= token then
     if paused(id, name, step) then return false end
+    if step.losses and kept_apart(id, name, step, worker) then return false end
     step.state, step.worker, step.token = 'running', worker, token
     step.deadline = now + (step.timeout or timeout)
     save_step(id, name, step)
