@@ -47,3 +47,21 @@ def test_a_rule_with_text_applies_only_where_the_capability_says_that_it_covers_
     ]
     assert actions == ["allow", "ask", "deny"]
     assert not policy.denies("shell")
+
+
+@pytest.mark.parametrize(
+    ("rule", "meant"),
+    [
+        ("send_mial", "send_mail"),
+        ("Send-Mail(ops)", "send_mail"),
+        ("github__delete_repos", "github__delete_repo"),
+        ("github__create_repo", None),
+        ("gitlab__delete_repo", None),
+        ("send_mails*", None),
+        ("send_sms", None),
+    ],
+)
+def test_a_restriction_that_covers_nothing_is_found_with_the_name_it_meant(rule, meant):
+    policy = Policy(ask=["send_*"], deny=[rule], allow=["absent"])
+    found = policy.unmatched(["send_mail", "github__delete_repo"])
+    assert [*found] == [("deny", 0, rule.partition("(")[0], meant)]

@@ -1,10 +1,11 @@
 """Which calls run unasked, which are held and which never run."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -92,6 +93,20 @@ class Policy(Record):
                 if has_text and named and not any(each.covers for each in named):
                     yield action, position
 
+    def unmatched(self, names: Collection[str]) -> Iterator[tuple[str, str | int, str, str | None]]:
+        """Each restriction that covers none of these names: its section, its key there, its glob,
+        and the name that it is almost certainly a slip for, if any."""
+        sections: dict[str, Mapping[Any, str]] = {
+            "ask": dict(enumerate(self.ask)),
+            "deny": dict(enumerate(self.deny)),
+            "approvers": {glob: glob for glob in self.approvers},
+        }
+        for section, rules in sections.items():
+            globs = {key: rule.partition("(")[0].strip() for key, rule in rules.items()}
+            for key, glob in globs.items():
+                if not any(fnmatchcase(name, glob) for name in names):
+                    yield section, key, glob, _meant(glob, set(names) - set(globs.values()))
+
     def denies(self, name: str) -> bool:
         """Whether no call of this capability can ever run."""
         return _matching(self.deny, name, lambda _: False) is not None
@@ -112,6 +127,16 @@ class AgentPolicy(Record):
         if self.autonomy:
             return Policy(autonomy=self.autonomy, allow=self.allow, ask=self.ask, deny=self.deny)
         return Policy(allow=("*",), ask=self.ask, deny=self.deny)
+
+
+def _meant(glob: str, names: Collection[str]) -> str | None:
+    """A glob may be for capabilities to come, and so may a name of an MCP server that is down."""
+    if re.search(r"[*?[]", glob):
+        return None
+    server = "".join(glob.rpartition("__")[:2])
+    rests = {name.removeprefix(server).lower(): name for name in names if name.startswith(server)}
+    close = get_close_matches(glob.removeprefix(server).lower(), rests, n=1, cutoff=0.85)
+    return rests[close[0]] if close else None
 
 
 def _matching(rules: tuple[str, ...], name: str, covers: Callable[[str], Coverage]) -> str | None:
