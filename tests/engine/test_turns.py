@@ -163,3 +163,10 @@ def test_an_unreachable_redis_is_named_without_its_password(redis_server):
     with pytest.raises(Unavailable, match="Check CHORDAL_REDIS_URL") as raised:
         Client(redis_url=redis_server.url)
     assert "@" not in str(raised.value)
+
+
+def test_a_prompt_past_the_token_limit_is_not_sent_but_an_answer_past_it_is_kept(cluster, unique):
+    with pytest.raises(TaskFailed, match="101 words are past the task's limit of 10 tokens"):
+        cluster.run(unique + " word" * 100, search=0, limits={"tokens": 10})
+    assert not cluster.model.seen(unique)
+    assert cluster.run(unique, search=0, limits={"tokens": 10})["usage"]["total_tokens"] == 15

@@ -26,17 +26,19 @@ from chordal.ledger.transitions import Claim
 
 CONVERSATION_TASKS = 200
 """How many earlier tasks of a conversation the model may see."""
-MAX_OVERFLOWS = 6
+MAX_OVERFLOWS = 20
+"""Each leaves 60% of the request, so this is enough for any history that can be compacted."""
 
 
-def compose(stores: Stores, progress: Progress, model: str, budget: int | None) -> ModelRequest:
+def compose(
+    stores: Stores, progress: Progress, earlier: Sequence[Progress], model: str, budget: int | None
+) -> ModelRequest:
     """The request that follows from a journal. The same journal always gives the same one."""
     shape = transcript.demanded(progress)
     hashes = [] if shape else transcript.callable_now(progress)
     # Only the pager can be past the limit. It is still callable, and a long result says how.
     tools = [item.tool for item in stores.catalog.definitions(hashes[:MAX_OFFERED])]
     opening, own = transcript.opening(progress), transcript.exchange(progress)
-    earlier = stores.earlier(progress, "conversation", CONVERSATION_TASKS)
     history = transcript.conversation(earlier)
     if budget:
         rest = compaction.fit(history, own, budget - compaction.size([opening, tools]))
@@ -53,7 +55,8 @@ def request_of(stores: Stores, progress: Progress, turn: int) -> ModelRequest:
         raise InvalidInput(f"Task {progress.task.id} has {len(replies)} turns, so no turn {turn}.")
     data = progress.events[replies[turn - 1]].data
     before = Progress.of(progress.events[: replies[turn - 1]])
-    return compose(stores, before, data["model"], data.get("budget"))
+    earlier = stores.earlier(before, "conversation", CONVERSATION_TASKS)
+    return compose(stores, before, earlier, data["model"], data.get("budget"))
 
 
 def _draft(turn: Turn) -> tuple[Reply, dict[str, Any]] | None:
@@ -101,14 +104,15 @@ class Asking:
         progress, task = turn.progress, turn.progress.task
         claim = Claim(turn.scope, str(turn.number), turn.token)
         self._offer_pager(turn)
-        budget = self._budget(progress, model)
         secrets = self._stores.ledger.secrets
         if progress.context:  # What this turn has added is not yet screened by the ledger.
             progress.context = secrets.redact(progress.context)
         try:
-            request = compose(self._stores, progress, model, budget)
+            earlier = self._stores.earlier(progress, "conversation", CONVERSATION_TASKS)
         except Unavailable:  # The archive, for the conversation. It is worth any wait.
             return patiently(progress)
+        budget = self._budget(progress, earlier, model)
+        request = compose(self._stores, progress, earlier, model, budget)
 
         stream = Stream(secrets)
 
@@ -164,13 +168,19 @@ class Asking:
             definition = self._stores.catalog.current().capability(pager)
             turn.record(journal.OFFERED, {"capabilities": {pager: definition.hash}})
 
-    def _budget(self, progress: Progress, model: str) -> int | None:
-        """The bytes that a request may have: from the last overflow, else from the context."""
+    def _budget(self, progress: Progress, earlier: Sequence[Progress], model: str) -> int | None:
+        """The bytes that a request may have: from the last overflow, else from the context
+        window, else as the conversation has found out."""
         for event in reversed(progress.find(journal.RETRIED)):
-            if event.data["cause"] == "overflow":
+            if event.data["cause"] == "overflow" and event.data.get("model", model) == model:
                 return int(event.data["budget"])
-        context = self._models.settings(model).context
-        return compaction.budget_for(context) if context else None
+        if context := self._models.settings(model).context:
+            return compaction.budget_for(context)
+        for task in reversed(earlier):
+            for event in reversed(task.find(journal.REPLIED)):
+                if event.data["model"] == model:
+                    return event.data.get("budget")
+        return None
 
     def _shrink(
         self, turn: Turn, request: ModelRequest, budget: int | None, error: ContextOverflow
@@ -180,5 +190,5 @@ class Asking:
         if tries >= MAX_OVERFLOWS or (tries and budget and sent > budget):
             raise error  # What is left can't be compacted.
         data = {"cause": "overflow", "reason": str(error), "budget": sent * 6 // 10}
-        turn.record(journal.RETRIED, data)
+        turn.record(journal.RETRIED, data | {"model": request.model})
         return Wait()

@@ -98,6 +98,8 @@ class Evaluators:
     def _reply(self, turn: Turn, hooks: Sequence[Hook]) -> Reply:
         if turn.progress.subtasks:  # They may have used up the budget since it was last checked.
             keep_to_limits(turn)
+        if not turn.progress.turns:
+            _refuse_a_prompt_past_the_limit(turn)
         reply = self._asking.ask(turn, hooks)
         if isinstance(reply, Wait):
             raise Suspend(reply)
@@ -110,6 +112,13 @@ class Evaluators:
 def keep_to_limits(turn: Turn) -> None:
     if limit := turn.progress.exhausted:
         raise TaskFailed(f"The task reached its {limit}.")
+
+
+def _refuse_a_prompt_past_the_limit(turn: Turn) -> None:
+    """Only the provider can count tokens, but a word is at least one."""
+    prompt, most = turn.progress.prompt, turn.progress.task.limits.tokens
+    if most and len(prompt) > most and (words := len(prompt.split())) > most:
+        raise TaskFailed(f"The prompt's {words} words are past the task's limit of {most} tokens.")
 
 
 def _correct(turn: Turn, what: str, problem: str) -> Chord:

@@ -33,6 +33,15 @@ def patiently(progress: Progress) -> Wait:
     return Wait(min(10, max(0.05, (time.time() - progress.created) / 10)))
 
 
+def _got_going(task: Progress) -> bool:
+    """False if it ended while it waited, and so says nothing of the tasks ahead of it."""
+    return not task.outcome or task.begun or bool(task.holds)
+
+
+def _speaks_for_its_key(task: Progress) -> bool:
+    return _got_going(task) or bool(task.task.origin or (task.outcome and task.outcome.original))
+
+
 def _wants(progress: Progress) -> tuple[tuple[str, ...], int]:
     """The capabilities that the current agent is offered by name, and how many by a search."""
     task, agent = progress.task, progress.agent
@@ -97,16 +106,24 @@ class Opening:
 
     def _behind_others(self, progress: Progress) -> Move | None:
         try:
-            if twins := self._stores.earlier(progress, "idempotency_key", NEIGHBOURS):
-                if outcome := twins[0].outcome:
-                    return outcome.replace(original=outcome.original or twins[0].task.id)
+            if twin := self._twin(progress):
+                if outcome := twin.outcome:
+                    return outcome.replace(original=outcome.original or twin.task.id)
             elif all(
-                task.outcome for task in self._stores.earlier(progress, "conversation", NEIGHBOURS)
+                task.outcome
+                for task in self._stores.earlier(progress, "conversation", NEIGHBOURS, _got_going)
             ):
                 return None
         except Unavailable as error:
             logger.warning("Task %s waits for the archive. %s", progress.task.id, error)
         return patiently(progress)
+
+    def _twin(self, progress: Progress) -> Progress | None:
+        """The task whose outcome stands for this one's idempotency key."""
+        twins = self._stores.earlier(progress, "idempotency_key", NEIGHBOURS, _speaks_for_its_key)
+        # If none does, the first was stopped before it began. Only its retry goes on from there.
+        first = twins[0] if twins and not progress.task.origin else None
+        return next(filter(_speaks_for_its_key, twins), first)
 
     def _approval(self, turn: Turn) -> Move | None:
         progress, request = turn.progress, turn.progress.task.request

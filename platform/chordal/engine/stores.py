@@ -57,9 +57,12 @@ class Stores:
         outcome = self.task(task_id).outcome  # Celery's copy has expired.
         return outcome.result(task_id) if outcome else None
 
-    def earlier(self, progress: Progress, bond: Bond, limit: int) -> list[Progress]:
-        """The last tasks before this one that share its value, oldest first. A retry takes
-        the place of its origin, and of the tasks that only repeated its outcome."""
+    def earlier(
+        self, progress: Progress, bond: Bond, limit: int, telling: Callable[[Progress], bool] = bool
+    ) -> list[Progress]:
+        """The last tasks before this one that share its value, oldest first: more than `limit`
+        if it takes more to find one that is `telling`. A retry takes the place of its origin,
+        and of the tasks that only repeated its outcome."""
         request = progress.task.request
         if not (value := getattr(request, bond)):
             return []
@@ -76,4 +79,7 @@ class Stores:
             for task in by_id.values()
             if replaced.isdisjoint((task.task.id, task.outcome and task.outcome.original))
         ]
-        return sorted(kept, key=lambda task: task.created)[-limit:]
+        kept = sorted(kept, key=lambda task: task.created)[-limit:]
+        if limit <= len(live) + len(archived) and not any(map(telling, kept)):
+            return self.earlier(progress, bond, limit * 4, telling)
+        return kept
