@@ -26,6 +26,7 @@ SERVING = [
     "capabilities",
     "approvals",
     "flower",
+    "api",
 ]
 """Each is started, and must pass its declared check."""
 

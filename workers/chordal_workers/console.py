@@ -5,7 +5,8 @@ import sys
 from contextlib import ExitStack
 
 SERVING = {
-    "up": ("chordal_workers.commands.up:up", "Run the three pools and Flower until stopped."),
+    "up": ("chordal_workers.commands.up:up", "Run the pools, the API, the console and Flower."),
+    "serve": ("chordal.interfaces.cli.serve:serve", "Serve the API, the console and the inbox."),
     "worker": ("chordal_workers.commands.worker:worker", "Run one worker until stopped."),
     "doctor": ("chordal_workers.commands.doctor:doctor", "Check that everything is set up."),
     "migrate": (

@@ -1,22 +1,26 @@
 """`chordal up`."""
 
 import signal
+import socket
 from contextlib import ExitStack
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
 
 from chordal import wire
+from chordal.client import Client
 from chordal.core.errors import InvalidInput
 from chordal.interfaces import standing
 from chordal.interfaces.cli import slack as slack_command
 from chordal.interfaces.cli.output import Json, emit, say, write
+from chordal.interfaces.http import address, tokens
 from chordal.settings import Settings
 from chordal_workers import dashboard
 from chordal_workers.embedded import join, pools
 from chordal_workers.embedded.membership import log_file
-from chordal_workers.embedded.supervisor import Service, Supervisor
+from chordal_workers.embedded.supervisor import Ready, Service, Supervisor
 
 
 def up(
@@ -28,20 +32,30 @@ def up(
     slack: Annotated[
         bool, typer.Option(help="Whether to join Slack if its tokens are set.")
     ] = True,
+    api_port: Annotated[
+        int | None,
+        typer.Option("--port", min=0, max=65535, metavar="N", help="The API's and the console's."),
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Run the three pools and Flower until stopped. Other commands of this project use them."""
+    """Run the three pools, the API, the console and Flower until stopped. Other commands of this
+    project use them."""
     settings = Settings.load()
+    known = tokens.load(settings)
     port = dashboard.choose_port(flower_port) if flower else None
     page = f"http://127.0.0.1:{port}" if port else None
     with ExitStack() as cleanup:
-        cleanup.enter_context(standing.announce(settings, {"flower": page}))
+        listener = cleanup.enter_context(address.listen(address.HOST, api_port))
+        served = address.facts(settings, listener)
+        cleanup.enter_context(standing.announce(settings, {"flower": page, "api": served["api"]}))
         url = settings.redis_url or cleanup.enter_context(join(settings, workers=True))
         # Flower asks for the workers only once, so it comes after them.
         stages = [pools.services(settings)] if settings.redis_url else []
+        connected = settings.model_copy(update={"redis_url": url})
+        api = partial(_serve, connected, known, listener)
+        stages.append([Service("API", api, log_file(settings.home, "api"))])
         if port:
-            connected = settings.model_copy(update={"redis_url": url})
-            stages.append([dashboard.service(connected, port, log_file(settings.home, "flower"))])
+            stages[-1].append(dashboard.service(connected, port, log_file(settings.home, "flower")))
         if slack and slack_command.configured():
             stages.append([_slack(settings.model_copy(update={"redis_url": url}))])
         supervisor, stops = Supervisor(), _stop_signals()
@@ -53,7 +67,7 @@ def up(
                     raise InvalidInput(supervisor.error)
                 supervisor.tend(0.05)
         if not stops:
-            _greet(settings, url, page, json)
+            _greet(settings, url, page, served, json)
         while not stops:
             supervisor.tend(0.1)
         say("Stopping. Running calls get a moment to end.")
@@ -62,6 +76,13 @@ def up(
 def _slack(settings: Settings) -> Service:
     log = log_file(settings.home, "slack")
     return Service("Slack", lambda ready: slack_command.serve(settings, lambda: ready({})), log)
+
+
+def _serve(settings: Settings, known: tokens.Tokens, listener: socket.socket, ready: Ready) -> None:
+    from chordal.interfaces.http import server  # FastAPI is slow to import.
+
+    with Client(settings) as client:
+        server.run(client, known, listener, lambda: ready({}))
 
 
 def _stop_signals() -> list[int]:
@@ -73,17 +94,20 @@ def _stop_signals() -> list[int]:
     return received
 
 
-def _greet(settings: Settings, url: str, flower: str | None, json: bool) -> None:
+def _greet(
+    settings: Settings, url: str, flower: str | None, served: dict[str, Any], json: bool
+) -> None:
     if settings.redis_url:  # The user knows its password, and this output may be a log.
         parts = urlsplit(url)
         url = url.replace(f":{parts.password}@", ":PASSWORD@").partition("?")[0]
     logs = str(settings.home / "logs")
     if json:
-        return emit({"state": "ready", "redis_url": url, "flower": flower, "logs": logs})
+        return emit({"state": "ready", "redis_url": url, "flower": flower, "logs": logs} | served)
     return write(
         "Chordal is ready. Ctrl-C stops it.\n\n"
-        + (f"  Flower  {flower}\n" if flower else "")
-        + f"  Logs    {logs}\n\n"
+        + address.directions(served)
+        + (f"  Flower   {flower}\n" if flower else "")
+        + f"  Logs     {logs}\n\n"
         "From any Celery client:\n\n"
         "  from celery import Celery\n"
         f'  url = "{url}"\n'

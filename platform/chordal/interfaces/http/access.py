@@ -1,0 +1,63 @@
+"""The client as one token's holder may use it. Routes reach tasks and holds only through here."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import fastapi
+
+from chordal.client import Client
+from chordal.core.errors import Forbidden, NotFound
+from chordal.core.hold import Decision, Hold, Verdict
+from chordal.core.progress import Progress
+from chordal.core.task import State
+from chordal.interfaces.http.tokens import Holder
+
+
+@dataclass(frozen=True)
+class Access:
+    """Another tenant's task or hold is answered as one that doesn't exist."""
+
+    client: Client
+    holder: Holder
+
+    def tenant(self, named: str | None) -> str | None:
+        """The tenant that a submission or a filter gets."""
+        own = self.holder.tenant
+        if own and named not in (None, own):
+            raise Forbidden(f"This token is limited to the tenant {own!r}.")
+        return own or named
+
+    def task(self, task_id: str) -> Progress:
+        progress = self.client.task(task_id)
+        if self.holder.tenant not in (None, progress.task.request.tenant):
+            raise NotFound(f"No task has the id {task_id!r}.")
+        return progress
+
+    def cancel(self, task_id: str) -> State:
+        if self.holder.tenant:  # Others may also cancel a message that no worker has read yet.
+            self.task(task_id)
+        return self.client.cancel(task_id, self.holder.name)
+
+    def hold(self, hold_id: str) -> tuple[Hold, Decision | None]:
+        hold, decision = self.client.hold(hold_id)
+        if self.holder.tenant not in (None, hold.tenant):
+            raise NotFound(f"No hold has the id {hold_id!r}.")
+        return hold, decision
+
+    def decide(self, hold_id: str, verdict: Verdict, details: dict[str, Any]) -> Decision:
+        if not self.holder.decide:
+            raise Forbidden("This token may not decide holds.")
+        self.hold(hold_id)
+        return self.client.decide(hold_id, verdict, self.holder.name, **details)
+
+    def status(self) -> dict[str, Any]:
+        if self.holder.tenant:
+            raise Forbidden("The status covers every tenant, and this token is limited to one.")
+        return self.client.status()
+
+
+async def _access(request: fastapi.Request) -> Access:
+    return Access(request.app.state.client, request.state.holder)
+
+
+Caller = Annotated[Access, fastapi.Depends(_access)]

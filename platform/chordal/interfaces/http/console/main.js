@@ -1,0 +1,115 @@
+// Signing in, moving between pages, and the keys.
+
+import { get, repeat, report, token } from "./api.js";
+import { capabilitiesPage } from "./capabilities.js";
+import { empty, fill, h } from "./dom.js";
+import { holdsPage } from "./holds.js";
+import { statsPage } from "./stats.js";
+import { taskPage } from "./task.js";
+import { tasksPage } from "./tasks.js";
+
+const PAGES = { holds: holdsPage, tasks: tasksPage, capabilities: capabilitiesPage, stats: statsPage };
+const $ = (selector) => document.querySelector(selector);
+const links = [...document.querySelectorAll("nav a")];
+let holder = null;
+let visit = new AbortController();
+
+async function show() {
+  visit.abort();
+  const { signal } = (visit = new AbortController());
+  report(null);
+  if (location.hash.startsWith("#token=")) {
+    token.set(location.hash.slice("#token=".length));
+    history.replaceState(null, "", "#/holds");
+    holder = null;
+  }
+  if (!token.get()) return signIn();
+  try {
+    holder ??= await get("me", {}, signal);
+    frame();
+    repeat(signal, 3, () => countHolds(signal));
+    await draw(signal);
+  } catch (error) {
+    if (!signal.aborted) fill($("main"), empty("This page can't be shown", error.message));
+  }
+}
+
+async function draw(signal) {
+  const [path, search] = location.hash.slice(2).split("?");
+  const [given, id] = path.split("/");
+  const name = Object.hasOwn(PAGES, given) ? given : "holds";
+  for (const link of links) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  const query = Object.fromEntries(new URLSearchParams(search));
+  // Keeps a page's filters in its address, for Back and for bookmarks.
+  const remember = (changes) => {
+    const set = Object.entries(Object.assign(query, changes)).filter(([, value]) => value);
+    history.replaceState(null, "", `#/${path}?${new URLSearchParams(set)}`);
+  };
+  const page = name === "tasks" && id ? taskPage : PAGES[name];
+  const content = await page({ holder, signal, query, remember, id: decodeURIComponent(id ?? "") });
+  if (signal.aborted) return;
+  fill($("main"), content);
+  scrollTo(0, 0);
+}
+
+function frame() {
+  $("nav").hidden = $(".account").hidden = !holder;
+  fill($("#holder"), holder && [holder.name, holder.tenant && ` · ${holder.tenant}`]);
+}
+
+async function countHolds(signal) {
+  const { length } = await get("holds", { limit: 100 }, signal);
+  const count = length > 99 ? "99+" : length;
+  fill($("#waiting"), count).hidden = !length;
+  document.title = length ? `(${count}) Chordal` : "Chordal";
+}
+
+function signIn(problem) {
+  visit.abort();
+  token.forget();
+  holder = null;
+  document.title = "Chordal";
+  frame();
+  const field = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "current-password" });
+  const lasting = h("input", { type: "checkbox" });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    token.set(field.value.trim(), lasting.checked);
+    show();
+  };
+  fill($("main"), h("form.card.sign-in", { onsubmit },
+    h("h1", {}, "Sign in"),
+    h("p.dim", {}, "Use an API token. ", h("code", {}, "chordal up"), " and ", h("code", {}, "chordal serve"), " say where to find yours."),
+    h("label", {}, "Token", field),
+    h("label.inline", {}, lasting, "Stay signed in on this device"),
+    problem && h("p.problem", { role: "alert" }, problem),
+    h("button.primary", {}, "Sign in")));
+  field.focus();
+}
+
+function step(by) {
+  const items = [...document.querySelectorAll("main [data-item]")];
+  const at = items.findLastIndex((item) => item.contains(document.activeElement));
+  items[at < 0 ? 0 : at + by]?.focus();
+}
+
+addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  if (event.ctrlKey || event.metaKey || event.altKey || !holder || $("#keys").open) return;
+  if (target.matches("input, textarea, select")) {
+    if (key !== "Escape") return;
+    target.closest("[data-item]")?.focus();
+    target.blur();
+  } else if (key === "j" || key === "k") step(key === "j" ? 1 : -1);
+  else if (key === "/") $("main [type=search]")?.focus();
+  else if (key === "?") $("#keys").showModal();
+  else if (/^[1-4]$/.test(key)) links[key - 1].click();
+  else if (/^[ade]$/.test(key) && !event.repeat) target.closest(".hold")?.querySelector(`[data-key=${key}]`)?.click();
+  else return;
+  event.preventDefault();
+});
+addEventListener("hashchange", show);
+addEventListener("refused", () => token.get() && signIn("The server doesn't know this token."));
+$("#sign-out").addEventListener("click", () => signIn());
+$("#show-keys").addEventListener("click", () => $("#keys").showModal());
+show();

@@ -1,0 +1,99 @@
+"""Routes that submit, list, show and cancel tasks."""
+
+from typing import Annotated, Any
+
+import fastapi
+from fastapi import APIRouter, Query, Response
+
+from chordal.core.hold import Hold
+from chordal.core.limits import Limits
+from chordal.core.plan import Plan
+from chordal.core.record import Record
+from chordal.core.task import Name, Request, State, Summary, TaskFilter
+from chordal.interfaces.http.access import Caller
+
+router = APIRouter(tags=["tasks"])
+
+
+class Submitted(Record):
+    id: str
+
+
+class Standing(Submitted):
+    state: State
+
+
+class Details(Summary):
+    prompt: str
+    """In full."""
+    output: Any
+    holds: list[Hold]
+    """The open ones, those of its subtasks included."""
+    parent: str | None
+    """Of a subtask, the task that called it."""
+
+
+class PlanRequest(Plan):
+    """A plan, with the fields of a task that apply to one."""
+
+    agent: Name | None = None
+    tenant: Name | None = None
+    context: dict[str, Any] = {}
+    idempotency_key: Name | None = None
+    limits: Limits = Limits()
+    dry_run: bool = False
+
+
+@router.post("/tasks")
+def submit_task(caller: Caller, request: Request) -> Submitted:
+    """Takes the fields of `chordal.run`. The task is stored by the time that its id is returned."""
+    request = request.replace(tenant=caller.tenant(request.tenant))
+    return Submitted(id=caller.client.submit_request(request))
+
+
+@router.post("/plans")
+def submit_plan(caller: Caller, request: PlanRequest) -> Submitted:
+    """Run a graph of calls with no model. If a plan with its `key` is open, returns that id."""
+    fields = dict(request) | {"tenant": caller.tenant(request.tenant)}
+    plan = {name: fields.pop(name) for name in Plan.model_fields}
+    return Submitted(id=caller.client.submit_plan(plan, **fields))
+
+
+@router.get("/tasks")
+def list_tasks(
+    caller: Caller,
+    filter: Annotated[TaskFilter, Query()],
+    request: fastapi.Request,
+    response: Response,
+) -> list[Summary]:
+    """Newest first. After a full page, the `Link` header leads to the next."""
+    found = caller.client.tasks(**dict(filter) | {"tenant": caller.tenant(filter.tenant)})
+    if len(found) == filter.limit:
+        link_next(request, response, before=found[-1].created)
+    return found
+
+
+@router.get("/tasks/{id}")
+def get_task(caller: Caller, id: str) -> Details:
+    """`output` is null until the task has succeeded."""
+    progress = caller.task(id)
+    task, outcome = progress.task, progress.outcome
+    below = progress.open_subtasks and not outcome
+    return Details(
+        **dict(progress.summary) | {"prompt": task.request.text},
+        output=outcome.output if outcome else None,
+        holds=caller.client.holds(task_id=id) if below else progress.open_holds,
+        parent=task.parent.id if task.parent else None,
+    )
+
+
+@router.post("/tasks/{id}/cancel")
+def cancel_task(caller: Caller, id: str) -> Standing:
+    """A task that has ended keeps its state."""
+    return Standing(id=id, state=caller.cancel(id))
+
+
+def link_next(request: fastapi.Request, response: Response, **position: float) -> None:
+    # Relative, so that it also holds behind a proxy.
+    query = request.url.include_query_params(**position).query
+    response.headers["Link"] = f'<?{query}>; rel="next"'
