@@ -88,8 +88,11 @@ def test_a_tenants_token_has_nothing_to_do_with_another_tenant(served, ops, uniq
         assert (reply.status_code, reply.text.replace(id, "absent")) == (404, absent.text)
     for path in ("/tasks", f"/tasks?conversation={unique}", "/holds", f"/holds?task_id={waiting}"):
         assert all(each["tenant"] == "south" for each in south.get(path).json())
-    for path in ("/tasks?tenant=north", "/holds?tenant=north", "/tasks?tenant=", "/status"):
-        assert south.get(path).status_code == 403
+    for path in ("/tasks", "/holds", "/stats", "/capabilities", "/status"):
+        assert south.get(f"{path}?tenant=north").status_code == 403
+    assert until(lambda: north.get("/stats?by=day").json())
+    counted = sum(row["tasks"] for row in south.get("/stats").json())
+    assert counted <= len(south.get("/tasks").json())
     plan = {"calls": [{"capability": "whoami"}]}
     assert south.post("/tasks", json={"prompt": "x", "tenant": "north"}).status_code == 403
     assert south.post("/plans", json=plan | {"tenant": "north"}).status_code == 403

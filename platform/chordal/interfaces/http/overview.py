@@ -1,14 +1,34 @@
 """Routes that tell of the catalog, the queues and past work."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
+from pydantic import Field
 
+from chordal.core.agent import MAX_OFFERED
 from chordal.core.capability import Definition
+from chordal.core.record import Record
+from chordal.core.stats import Stats, StatsFilter
+from chordal.core.task import Name
 from chordal.interfaces.http.access import Caller
 from chordal.interfaces.http.tokens import Holder
 
 router = APIRouter(tags=["overview"])
+
+
+class CapabilityFilter(Record):
+    query: str | None = Field(None, max_length=10_000)
+    limit: int | None = Field(None, gt=0)
+    tenant: Name | None = None
+    """Whose past tasks count in a search."""
+    agent: Name | None = None
+    """Whose bounds apply to a search."""
+
+
+class Listed(Definition):
+    score: float | None = None
+    why: dict[str, float] | None = None
+    """What each signal adds to the score."""
 
 
 @router.get("/me")
@@ -18,15 +38,33 @@ async def get_holder(caller: Caller) -> Holder:
 
 
 @router.get("/capabilities")
-def list_capabilities(caller: Caller) -> list[Definition]:
-    """By name."""
-    return [each for _, each in sorted(caller.client.catalog().capabilities.items())]
+def list_capabilities(caller: Caller, filter: Annotated[CapabilityFilter, Query()]) -> list[Listed]:
+    """All, by name; or with a `query`, what a task with that prompt would be offered, and why."""
+    tenant, known = caller.tenant(filter.tenant), caller.client.catalog().capabilities
+    if not (filter.query and known):
+        return [_listed(known[name]) for name in sorted(known)[: filter.limit]]
+    limit = min(filter.limit or 10, MAX_OFFERED)
+    return [
+        _listed(known[match.name], score=match.score, why=match.why)
+        for match in caller.client.search_capabilities(filter.query, limit, tenant, filter.agent)
+        if match.name in known
+    ]
+
+
+def _listed(definition: Definition, **found: Any) -> Listed:
+    return Listed(**definition.model_dump(), **found)
 
 
 @router.get("/agents")
 def list_agents(caller: Caller) -> list[dict[str, Any]]:
     """By name."""
     return [each.plain() for _, each in sorted(caller.client.catalog().agents.items())]
+
+
+@router.get("/stats")
+def get_stats(caller: Caller, filter: Annotated[StatsFilter, Query()]) -> list[Stats]:
+    """Of finished tasks, by agent, by capability or by period in UTC."""
+    return caller.client.stats(**dict(filter) | {"tenant": caller.tenant(filter.tenant)})
 
 
 @router.get("/status")
