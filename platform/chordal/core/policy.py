@@ -80,7 +80,7 @@ class Policy(Record):
 
     def approvers_of_plan(self, asking: Collection[str]) -> tuple[str, ...]:
         """Those who may approve all of these capabilities or, if nobody may, some of them."""
-        lists = [*filter(None, map(self.approvers_of, asking or [None]))]
+        lists = [*filter(None, map(self.approvers_of, asking or [""]))]
         some = tuple(dict.fromkeys(name for names in lists for name in names))
         return tuple(name for name in some if all(name in names for names in lists)) or some
 

@@ -100,16 +100,19 @@ class Watcher:
     def _advance(self, taken: Taken) -> float | None:
         """Returns how soon to come back, or None once the file is dealt with."""
         if not (file := taken.file):
-            return taken.clear()
+            taken.clear()
+            return None
         try:
             progress = self._client.task(taken.id)
         except NotFound:
-            if taken.submitted:
-                lost = f"its task {taken.id} was erased or lost. It may have run"
-                return taken.fail(file, f"{printable_name(file)}: {lost}.")
-            return self._submit(taken, file)
+            if not taken.submitted:
+                return self._submit(taken, file)
+            lost = f"its task {taken.id} was erased or lost. It may have run"
+            taken.fail(file, f"{printable_name(file)}: {lost}.")
+            return None
         if progress.outcome:
-            return taken.deliver(file, _result(progress))
+            taken.deliver(file, _result(progress))
+            return None
         if not taken.submitted:
             taken.mark_submitted()
         return min(2, 0.05 + max(0, time.time() - progress.events[-1].at) / 10)
@@ -120,13 +123,15 @@ class Watcher:
         try:
             request = read_request(file)
         except InvalidInput as error:
-            return taken.fail(file, str(error))
+            taken.fail(file, str(error))
+            return None
         if request.agent and not self._client.catalog().published:
             return RETRY_SECONDS  # No worker has started yet, so no agent can be called unknown.
         try:
             self._client.submit_request(request, taken.id)
         except InvalidInput as error:
-            return taken.fail(file, f"{printable_name(file)}: {error}")
+            taken.fail(file, f"{printable_name(file)}: {error}")
+            return None
         taken.mark_submitted()
         return 0.05
 
