@@ -1,10 +1,8 @@
 """What a capability worker runs: the user's modules and every installed plug-in."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from threading import Lock
@@ -16,10 +14,11 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from chordal.core.agent import DEFAULT_AGENT, Agent
 from chordal.core.capability import DEFAULT_POOL, Capability
 from chordal.core.decorator import capability_of
-from chordal.core.errors import ChordalError, InvalidInput
+from chordal.core.errors import InvalidInput
 from chordal.core.hook import Hook
 from chordal.core.schedule import Schedule
 from chordal.core.subagent import as_capability
+from chordal.importing import import_user_module
 from chordal.project import PLUGINS, Project
 from chordal.settings import Settings
 
@@ -83,6 +82,7 @@ class Setup:
         for plugin in sorted(entry_points(group=PLUGINS), key=lambda plugin: plugin.name):
             plugin.load()(self)
         agents = {agent.name: agent for agent in (*self.project.agents, *self.agents)}
+        self._refuse_ambiguity(agents)
         callable_agents = agents.keys() - self.capabilities.keys() - {DEFAULT_AGENT}
         self.provide(
             "the agents", (as_capability(agents[name]) for name in sorted(callable_agents))
@@ -93,33 +93,22 @@ class Setup:
                 f"capability has no `covers` for the text in brackets. Give its name alone."
             )
 
+    def _refuse_ambiguity(self, agents: dict[str, Agent]) -> None:
+        """An agent may share the name of a capability that it calls. Another could mean either."""
+        shared = agents.keys() & self.capabilities.keys()
+        for agent in agents.values():
+            for name in sorted(shared & {*agent.capabilities} - {agent.name}):
+                raise InvalidInput(
+                    f"{self.project.where('agents', agent.name, 'capabilities')}: {agent.name} "
+                    f"names {name!r}, which is both an agent and a capability. Rename one."
+                )
+
     def _import(self, name: str, *keys: str | int) -> ModuleType:
         module = import_user_module(self.project, name, *keys)
         # A module can import its neighbours, so its whole package is as good as code.
         top = sys.modules[name.partition(".")[0]]
         self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])
         return module
-
-
-def import_user_module(project: Project, name: str, *keys: str | int) -> ModuleType:
-    """Import a module that is installed or lies beside the project file, which names it."""
-    if str(project.folder) not in sys.path:
-        # Last, so that a file written to the workspace can't stand in for a library.
-        sys.path.append(str(project.folder))
-    try:
-        module = import_module(name)
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if frame.filename.startswith(str(project.folder))]
-        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        cause = error if isinstance(error, ChordalError) else f"{type(error).__name__}: {error}"
-        raise InvalidInput(f"{project.where(*keys)}: can't import {name}: {cause}{place}") from None
-    beside, found = project.folder / f"{name}.py", getattr(module, "__file__", None)
-    if beside.is_file() and not (found and beside.samefile(found)):
-        raise InvalidInput(
-            f"{project.where(*keys)}: an installed module is also named {name}. Rename {beside}."
-        )
-    return module
 
 
 def _by_name(sources: dict[str, list[Capability]]) -> dict[str, Capability]:

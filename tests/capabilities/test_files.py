@@ -7,7 +7,7 @@ import pytest
 
 from chordal import Call, CallError, Settings, Setup
 from chordal.core.policy import Policy
-from chordal.plugins import import_user_module
+from chordal.importing import import_user_module
 from chordal.project import Project
 from chordal_capabilities import files
 from chordal_capabilities.files.reading import MAX_CHARS, MAX_ENTRIES
@@ -235,6 +235,8 @@ def test_what_a_worker_could_import_needs_approval(tools, monkeypatch):
         assert_protected(tools, "shop_tools.py", "shop_tools/__init__.py", "shop_tools.abi3.so")
         assert_protected(tools, "__pycache__/a.pyc", "a-1.dist-info/entry_points.txt")
         assert_protected(tools, "shop_rates.py", "shop_lazy/a.py", "shop_deep.py")
+        assert tools.ask("hello.py") is None
+        monkeypatch.syspath_prepend(Path.cwd())  # As an editable install would.
         assert_protected(tools, "brotli.py", "backports/zstd.py")
         for path in ("report.py", "src/new.py", "my-script.py", "json/a.txt", "shop_tools.md"):
             assert tools.ask(path) is None, path

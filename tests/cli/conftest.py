@@ -86,8 +86,8 @@ def up(tmp_path_factory):
             "def greet(call: Call) -> str:\n"
             "    'Greet.'\n"
             "    call.note('greeted', {'warmly': True})\n"
-            "    after_libraries = sys.path.index(os.getcwd()) == len(sys.path) - 1\n"
-            "    return f\"hello {os.environ.get('SHOP_REGION')} {after_libraries}\"\n"
+            "    off_the_path = os.getcwd() not in sys.path\n"
+            "    return f\"hello {os.environ.get('SHOP_REGION')} {off_the_path}\"\n"
         )
         process = shell.start("up", "--json", env={"SHOP_REGION": "north"})
         shell.facts = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))

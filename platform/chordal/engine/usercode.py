@@ -12,7 +12,7 @@ from chordal.core import hook_options
 from chordal.core.errors import InvalidInput
 from chordal.core.hook import Hook
 from chordal.core.hook_options import HookSpec
-from chordal.plugins import import_user_module
+from chordal.importing import import_user_module
 from chordal.project import Project
 from chordal.settings import Settings
 
