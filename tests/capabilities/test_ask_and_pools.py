@@ -26,7 +26,8 @@ def render() -> int:
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    files = {"chordal.yaml": "capabilities: [shop]", "shop.py": TOOLS}
+    project = "capabilities: [shop]\nagents: {clerk: {capabilities: [refund]}}"
+    files = {"chordal.yaml": project, "shop.py": TOOLS}
     with Cluster(tmp_path_factory.mktemp("ask"), files) as cluster:
         yield cluster.start_as_one()
 
@@ -51,6 +52,14 @@ def test_earlier_turns_count_as_edited_and_denied_calls_do_not(cluster, unique):
     cluster.client.deny(cluster.holds(task_id)[0].id)
     cluster.client.approve(cluster.holds(task_id)[0].id, arguments={"order": "a", "cents": 1000})
     assert cluster.holds(task_id)[0].arguments["cents"] == 1
+
+
+def test_handing_calls_to_subtasks_evades_nothing(cluster, unique):
+    part = cluster.model.script(f"part-{unique[1:]}", call("refund", order="a", cents=2000))
+    turns = [call("clerk", prompt=part), call("refund", order="a", cents=2000)]
+    task_id = cluster.submit(unique, *turns, turns[0], capabilities=["clerk", "refund"])
+    (hold,) = cluster.holds(task_id)
+    assert hold.task_id != task_id and len(cluster.client.task(task_id).results) == 2
 
 
 def test_an_ask_that_raises_asks(cluster, unique):

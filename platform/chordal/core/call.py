@@ -33,6 +33,8 @@ class Call:
     """Set when the task is cancelled or the deadline passes. Long work should watch it."""
     journal: Callable[[], list[Event]] = list
     """The task's events so far."""
+    family: Callable[[], dict[str, list[Event]]] = dict
+    """By task id, the events of the submitted task and of its subtasks at any depth."""
     note: Callable[[str, dict[str, Any]], None] = lambda _type, _data: None
     """Appends an event of the given type to the task's journal."""
     may_call: Callable[[str], bool] = lambda _name: True
@@ -51,11 +53,13 @@ class Call:
 
     def others(self, capability: str | None = None) -> list["OtherCall"]:
         """The task's other calls, of one capability or all, that have run or still may. Those of
-        this turn are among them, so a limit can't be evaded by calls made side by side."""
+        this turn and of the whole `family` are among them, so a limit can't be evaded by calls
+        made side by side or handed to a subtask."""
         return [
             other
-            for other in _calls(self.journal())
-            if journal.step_id(self.task_id, other.step) != self.id
+            for task_id, events in (self.family() or {self.task_id: self.journal()}).items()
+            for other in _calls(events)
+            if journal.step_id(task_id, other.step) != self.id
             and capability in (None, other.capability)
         ]
 

@@ -100,6 +100,7 @@ class Calls:
             used=spec.used,
             stopped=stopped,
             journal=lambda: stores.task(scope.id).events,
+            family=partial(subtasks.family, stores, scope.id),
             note=partial(self._note, claim),
             may_call=partial(bounds_of(spec).admits, self._policy),
         )

@@ -91,6 +91,16 @@ def collect(stores: Stores, child_id: str) -> tuple[Result, dict[str, Any]]:
     return Result.of(f"The subtask {outcome.state}: {outcome.error}", error=True), usage
 
 
+def family(stores: Stores, task_id: str) -> dict[str, list[Event]]:
+    top = stores.task(task_id)
+    while top.task.parent:
+        top = stores.task(top.task.parent.id)
+    members = [top]
+    for member in members:
+        members += map(stores.task, member.subtasks.values())
+    return {member.task.id: member.events for member in members}
+
+
 def cancel_orphan(stores: Stores, task_id: str) -> None:
     """The ledger asks for this in the transition that ends the parent, so no crash can skip it."""
     lifecycle.stop(stores, task_id, State.CANCELLED, lifecycle.ORPHANED)
