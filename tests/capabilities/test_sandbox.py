@@ -12,7 +12,7 @@ import pytest
 
 from chordal import CallError, InvalidInput
 from chordal.core.policy import Policy
-from chordal.plugins import import_user_module
+from chordal.importing import import_user_module
 from chordal_capabilities import sandbox
 from chordal_capabilities.sandbox import Host, Sandbox
 from chordal_capabilities.sandbox.proxy import Proxy, Response
@@ -241,6 +241,28 @@ def test_protected_paths_that_a_command_makes_are_set_aside(start, monkeypatch):
     assert Path("brotli.py.refused").read_text() == "x\n" and "brotli.py" in shown
     assert Path("app/more.py").exists() and Path("notes.txt").exists()
     assert tools.notes[0][0] == "set_aside"
+
+
+def test_git_changes_repositories_only_in_a_command_that_was_approved_for_it(project):
+    require_sandbox("bubblewrap", "git")
+    approved = project.call(approved_by="ops")
+    assert project.ask("run_command", command="mkdir sub && cd sub && git init")
+    assert not project.ask("run_command", command="git status")
+    assert ".refused" in project("run_command", command="git init -q unasked")
+    assert ".refused" in project("run_command", approved, command="mkdir -p unseen/.git")
+    assert "succeeded" in project("run_command", approved, command="git init -q; git init -q sub")
+    commit = "git -C sub commit -q --allow-empty -m First"
+    assert "git_commit" in project("run_command", command=commit)
+    assert project("run_command", approved, command=f"{commit}; git -C sub log --format=%s") == (
+        "First\n"
+    )
+    project("run_command", approved, command="echo A= >sub/.env.example; git -C sub add -A")
+    put("sub/.env.example", "A=")
+    assert "git_diff" in project("run_command", command="git -C sub diff")
+    project.setup.protected.append(Path.cwd() / "sub")
+    project("run_command", approved, command="git config a.b c; touch .git/hooks/new sub/new")
+    assert "[a]" not in Path(".git/config").read_text()
+    assert not Path(".git/hooks/new").exists() and not Path("sub/new").exists()
 
 
 def test_landlock_refuses_a_workspace_that_it_can_not_guard(load):

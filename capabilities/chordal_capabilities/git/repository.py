@@ -55,8 +55,8 @@ class Repository:
     def identity(self) -> list[str]:
         """Options that name the author, where the repository itself doesn't."""
         own = {line.partition("\n")[0] for line in self.names("config", "--list")}
-        missing = [key for key in _NOBODY if key not in own]
-        return [f for key in missing for f in ("-c", f"{key}={_users(key) or _NOBODY[key]}")]
+        missing = {key: value for key, value in author().items() if key not in own}
+        return [word for key, value in missing.items() for word in ("-c", f"{key}={value}")]
 
     def _run(
         self,
@@ -104,6 +104,11 @@ def _data_folders(top: Path, workspace: Path) -> list[Path]:
         if (own / (own / "gitdir").read_text().strip()).resolve() == pointer:
             return [own.parent.parent, own]
     raise CallError(f"{pointer} leads to Git data that is missing or outside the workspace.")
+
+
+def author() -> dict[str, str]:
+    """The user's `user.name` and `user.email`, or else ours."""
+    return {key: _users(key) or value for key, value in _NOBODY.items()}
 
 
 def _users(key: str) -> str:

@@ -1,5 +1,6 @@
 """The built-ins that run commands and Python in the sandbox."""
 
+import json
 import os
 import shutil
 import sys
@@ -34,14 +35,23 @@ def load(setup: Setup) -> None:
         """Nobody is asked to approve what can't run."""
         backend(sandbox.settings.backend)
 
-    def run(words: list[str], call: Call, seconds: float | None, input: str = "") -> Result:
+    def objection(call: Call, command: str, **_: object) -> str | None:
+        ready(call)
+        if _runs("git init", command) or _runs("git clone", command):
+            return "it makes a `.git`, which can make Git run commands"
+        return None
+
+    def run(
+        words: list[str], call: Call, seconds: float | None, input: str = "", git: bool = False
+    ) -> Result:
         seconds = min(seconds or limit, limit)
-        data = input.encode()
-        return sandbox.run(words, call, input=data, proxy=sandbox.proxy, seconds=seconds).result()
+        return sandbox.run(
+            words, call, input=input.encode(), git=git, proxy=sandbox.proxy, seconds=seconds
+        ).result()
 
     @capability(
         timeout=sandbox.timeout,
-        ask=ready,
+        ask=objection,
         covers=lambda rule, command, **_: coverage(rule, command),
     )
     def run_command(command: str, call: Call, seconds: Seconds | None = None) -> Result:
@@ -53,7 +63,10 @@ def load(setup: Setup) -> None:
             seconds: Stop it after this long, if that is sooner than the sandbox's limit.
         """
         shell = shutil.which("bash", path="/usr/bin:/bin") or "/bin/sh"
-        return run([shell, "-c", "--", command], call, seconds)
+        words = [shell, "-c", "--", command]
+        # Whoever approves a line that shows Git at work has approved its writes to `.git`.
+        git = bool(call.approved_by) and _runs("git", command)
+        return run(_with_author(words) if git else words, call, seconds, git=git)
 
     @capability(timeout=sandbox.timeout, ask=ready)
     def run_python(code: str, call: Call, seconds: Seconds | None = None) -> Result:
@@ -67,6 +80,19 @@ def load(setup: Setup) -> None:
         return run([sys.executable, "-"], call, seconds, code)
 
     setup.provide("the built-in sandbox", [run_command, run_python])
+
+
+def _runs(words: str, command: str) -> bool:
+    return coverage(words, command) in (True, "partly")
+
+
+def _with_author(words: list[str]) -> list[str]:
+    """Git commits nothing without one. In the command's own home, a repository's setting wins."""
+    from chordal_capabilities.git.repository import author
+
+    name, email = (json.dumps(value, ensure_ascii=False) for value in author().values())
+    config = f"[user]\nname = {name}\nemail = {email}\n"
+    return ["/bin/sh", "-c", 'printf %s "$0" >~/.gitconfig; exec "$@"', config, *words]
 
 
 def _proxy(project: Project, settings: SandboxSettings) -> "Proxy | None":

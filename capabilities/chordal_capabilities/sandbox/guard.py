@@ -62,8 +62,10 @@ class Guard:
         seen: Collection[Path],
         writable: Collection[Path],
         survey: bool = True,
+        git: bool = False,
     ) -> Iterator[Fence]:
-        """For the time of one command. An unlocked `.git` keeps its config and hooks protected."""
+        """For the time of one command. An unlocked `.git` keeps its config and hooks protected.
+        `git` unlocks each that lies in no protected folder, and lets the command make more."""
         hidden = self._secrets()
         if not (survey or writable) or not _overlap([self._root], seen):
             yield Fence(_overlap(hidden, seen), _overlap(_git_rules(unlocked), writable))
@@ -83,6 +85,10 @@ class Guard:
                 yield Fence(_overlap(hidden, seen))
                 return
             protected += [*self._workspace.protected_places(), *map(_real, links.keys() - hidden)]
+            if git:
+                above = set(protected)
+                free = (path for path in protected if above.isdisjoint(path.parents))
+                unlocked = [*unlocked, *filter(_is_repository, free)]
             protected = [path for path in protected if not _opened(path, unlocked)]
             protected += _git_rules(unlocked)
             absent = [
@@ -97,6 +103,10 @@ class Guard:
                 finally:
                     settled = {*fence.hidden, *fence.protected, *links, *unlocked}
                     made = self._readable(changes)
+                    if git:
+                        new = (Path(path) for path in made if path.endswith("/.git"))
+                        settled.update(filter(_is_repository, new))
+                        absent = [path for path in absent if path not in settled]
                     fence.refused = self._sweep(made, writable, settled, absent, links)
         finally:
             with self._lock:
@@ -212,6 +222,10 @@ class Guard:
             with suppress(OSError), _opened_folder(link.parent) as folder:
                 os.symlink(links[link], link.name, dir_fd=folder)
         return [os.path.relpath(path, self._root) for path in sorted(refused | broken)]
+
+
+def _is_repository(path: Path) -> bool:
+    return path.name == ".git" and path.is_dir() and not path.is_symlink()
 
 
 def _hides(name: str) -> bool:

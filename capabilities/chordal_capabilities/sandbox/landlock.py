@@ -39,7 +39,8 @@ class Landlock:
             raise CallError(
                 f"No command can run: the sandbox here is Landlock, which can't leave out part of "
                 f"a folder, and {', '.join(map(str, guarded[:3]))} must be kept from commands. Set "
-                f"CHORDAL_WORKSPACE to a folder without such files, or make bubblewrap available."
+                f"CHORDAL_WORKSPACE to a folder without such files, such as a repository's `src`. "
+                f"Or install bubblewrap and, in a container, allow user namespaces."
             )
 
     def __init__(self, cell: Cell) -> None:

@@ -26,6 +26,14 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _ETC = "alternatives fonts group hosts ld.so.cache localtime mime.types nsswitch.conf os-release"
 _ETC += " passwd ssl/certs ssl/openssl.cnf pki/ca-trust pki/tls/certs ca-certificates"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
+_HINTS = {
+    "Read-only file system": "Protected paths and all outside the workspace are read-only to "
+    "commands. For a protected file or `.git`, use write_file, edit_file, git_commit or "
+    "git_checkout.",
+    "unsupported file type": "Git can't read a hidden file here. Name the paths that you mean, or "
+    "use git_status, git_diff or git_commit, which leave hidden files out.",
+}
+"""What a failure's own words don't tell the model."""
 _shared: "WeakKeyDictionary[Setup, Any]" = WeakKeyDictionary()
 _lock = Lock()
 
@@ -60,6 +68,7 @@ class Finished:
                 f"{REFUSED} after its name: {', '.join(self.refused[:20])}. Use write_file, which "
                 f"asks a person, or another path.]"
             )
+        notes += [f"[{hint}]" for sign, hint in _HINTS.items() if self.code and sign in self.output]
         text = "\n".join(filter(None, [self.output.rstrip("\n"), *notes])) if notes else self.output
         return Result(text or "[The command succeeded and printed nothing.]", error=not self.ok)
 
@@ -146,6 +155,7 @@ class Sandbox:
         read: Collection[Path] = (),
         write: Collection[Path] | None = None,
         unlocked: Collection[Path] = (),
+        git: bool = False,
         workspace: bool = True,
         survey: bool = True,
         proxy: "Proxy | None" = None,
@@ -160,6 +170,7 @@ class Sandbox:
             read: Further folders that it may read.
             write: The folders that it may change, in place of the workspace.
             unlocked: Protected paths that it may change. A `.git` keeps its config and hooks.
+            git: Whether every `.git` is unlocked, and new ones may stay.
             workspace: Whether it sees the workspace at all.
             survey: Whether to look for hidden files in what it sees. Without, only the project's
                 own secrets are hidden, which suits a program of ours that can write nothing.
@@ -184,7 +195,7 @@ class Sandbox:
             if any(path.is_relative_to(self.root) for path in writable):
                 for watcher in self.around:
                     stack.enter_context(watcher(call, bool(unlocked)))
-            fence = stack.enter_context(self.guard.fence(unlocked, seen, writable, survey))
+            fence = stack.enter_context(self.guard.fence(unlocked, seen, writable, survey, git))
             source = stack.enter_context(os.fdopen(os.memfd_create("input"), "wb+", 0))
             os.pwrite(source.fileno(), input, 0)
             outputs = [
