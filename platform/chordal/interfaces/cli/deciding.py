@@ -89,7 +89,7 @@ def _start_workers(client: Client, progress: Progress, stack: ExitStack) -> None
     """Before the decision, so that a missing key leaves the hold open and not the task failed."""
     if progress.outcome:
         return
-    if not client.status()["queues"]["chordal.tasks"]["workers"]:
+    if not (progress.task.request.plan or client.status()["queues"]["chordal.tasks"]["workers"]):
         try:
             check_model(client.settings, progress.task.request.model or progress.task.agent.model)
         except InvalidInput as error:
