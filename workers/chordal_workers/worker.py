@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-from chordal import wire
+from chordal import restrictions, wire
 from chordal.archive.store import Archive
 from chordal.core.capability import DEFAULT_POOL
 from chordal.core.errors import InvalidInput
@@ -125,6 +125,7 @@ class Worker:
         setup.pools, setup.memory = pools, self.memory
         self.cleanup.push(setup.cleanup)
         setup.load()
+        restrictions.check(self.project, setup.capabilities)
 
         def publish() -> None:
             definitions = [each.definition for each in setup.capabilities.values()]
