@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from chordal.core.record import Record
 
-UNRELATED, ALIKE = 0.1, 0.45
+UNRELATED, ALIKE = 0.1, 0.3
 """The closeness at which a past task starts to count, and at which it counts as a whole one."""
-HOPE = 0.65
+HOPE = 0.55
 """The chance of success that the best-described agent starts with."""
-PRIOR_TASKS = 2
+PRIOR_TASKS = 3
 """How many tasks that first guess weighs."""
 TRIAL_AFTER, TRIAL_DELAY = 5, 60
 """An untried agent gets a task once the others have had this many like it, plus the second number
@@ -77,7 +77,7 @@ def choose(fits: Mapping[str, float], precedents: Sequence[Precedent]) -> Route:
                 records[name].append(precedent)
     candidates = [_judge(name, fits[name], best_fit, own) for name, own in records.items()]
     known = sum(each.tasks for each in candidates)
-    boldness = math.sqrt(math.log1p(known) / 2)
+    boldness = math.sqrt(math.log1p(known) / 3)
 
     def promise(each: Candidate) -> tuple[bool, float, float]:
         due = each.tasks < 0.5 and known >= TRIAL_AFTER + TRIAL_DELAY * (best_fit - each.fit)
@@ -104,7 +104,7 @@ def choose(fits: Mapping[str, float], precedents: Sequence[Precedent]) -> Route:
 def _judge(name: str, fit: float, best_fit: float, own: Sequence[Precedent]) -> Candidate:
     tasks = sum(each.weight for each in own)
     successes = sum(each.weight for each in own if each.worked)
-    guess = max(HOPE / 2, HOPE - (best_fit - fit))
+    guess = max(HOPE / 2, HOPE - (best_fit - fit) / (1 + tasks))  # A record outweighs words.
     by_time = sorted(own, key=lambda each: each.seconds)
     passed = zip(by_time, accumulate(each.weight for each in by_time), strict=True)
     return Candidate(

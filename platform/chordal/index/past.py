@@ -13,14 +13,16 @@ from chordal.index.fusion import Scores, standardized
 from chordal.index.store import EVERYWHERE, Layout, Payload, Point, Where
 from chordal.index.text import Terms, clip
 
-TASKS = Layout("tasks", keywords=("tenant", "capabilities"))
+TASKS = Layout("tasks", keywords=("tenant", "capabilities", "solver"))
+"""`solver` is the tenant again if capabilities solved the task, so that only those tasks vote."""
 PROFILES = Layout("profiles", keywords=("tenant",))
 """A point for each tenant and capability: a sample of the tasks it helped, taken as one text."""
 
 SAMPLE = 50
 STORED_CHARACTERS = 500
 PROFILE_TERMS = Terms(typical_length=200)
-TWINS, TWIN_CLOSENESS = 50, 0.7
+TWIN = 0.7
+"""The closeness from which two tasks are nearly the same."""
 STRAY_SHARE = 0.01
 """A share of the vote this small says next to nothing."""
 
@@ -31,6 +33,10 @@ def scope(tenant: str | None) -> str:
 
 def owned_by(tenant: str | None) -> Where:
     return Where({"tenant": scope(tenant)})
+
+
+def _solved_by(tenant: str | None) -> Where:
+    return Where({"solver": scope(tenant)})
 
 
 class PastTasks:
@@ -72,7 +78,7 @@ class PastTasks:
         if not profiles.payloads:
             return {}
         fit = standardized(profiles.scores())
-        tasks = self.tasks.rank(query, where, payloads=True)
+        tasks = self.tasks.rank(query, _solved_by(tenant), payloads=True)
         votes = tasks.blend([_vote(reading.scores, tasks.payloads) for reading in tasks.readings])
         return {
             payload["name"]: {
@@ -84,9 +90,8 @@ class PastTasks:
 
     def proven(self, query: str, tenant: str | None) -> set[str]:
         """The capabilities that solved what is nearly the same task."""
-        near = self.tasks.near(query, TWINS, owned_by(tenant))
-        solved = (hit.payload["capabilities"] for hit in near if hit.score >= TWIN_CLOSENESS)
-        return set(next(filter(None, solved), ()))
+        near = self.tasks.near(query, 1, _solved_by(tenant))
+        return set(near[0].payload["capabilities"] if near and near[0].score >= TWIN else ())
 
     def _rebuild(self, tasks: Iterable[Payload], without: Collection[str] = ()) -> None:
         """Make the profiles that these tasks bear on. They depend on no order of learning."""
@@ -116,6 +121,7 @@ def _entry(task: Solved) -> Entry:
         "query": clip(query, STORED_CHARACTERS),
         "capabilities": names,
         "details": dict(task.details or {}),
+        **({"solver": scope(task.tenant)} if names else {}),
     }
     return Entry(point_id(task.task_id or repr((task.tenant, query, names))), query, payload)
 

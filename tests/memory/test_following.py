@@ -1,0 +1,55 @@
+from contextlib import ExitStack
+
+import pytest
+
+from chordal.archive.store import Archive
+from chordal.core.progress import Progress
+from chordal.core.retrieval import RetrievalSettings
+from chordal.core.stats import StatsFilter
+from chordal.index import server
+from chordal.index.store import EVERYWHERE
+from chordal.ledger.link import Link
+from chordal.memory import following
+from chordal.memory.service import Memory
+from chordal.settings import Settings
+from support.journals import called, finished, replied
+
+
+def solved(id, tenant) -> Progress:
+    steps = [("offered", "1", {"capabilities": {}}), replied("1"), *called("1.0", "refund")]
+    return finished(id, *steps, prompt=f"Refund order {id}", tenant=tenant)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_index_is_rebuilt_from_the_archive_and_loses_what_was_erased(
+    shared, tmp_path, redis_server, monkeypatch
+):
+    qdrant = server.QdrantClient(":memory:")
+    monkeypatch.setattr(qdrant, "create_payload_index", lambda *_: None)
+    monkeypatch.setattr(qdrant, "close", lambda: None)
+    monkeypatch.setattr(server, "connect", lambda *_: qdrant)
+    monkeypatch.setattr(following, "BATCH", 2)
+    settings = Settings(home=tmp_path, qdrant_url="http://qdrant.invalid" if shared else None)
+    archive, link = Archive(settings.archive_url), Link(redis_server.url)
+    archive.migrate()
+    memory = Memory(settings, RetrievalSettings(), link, None, archive, patience=60)
+
+    def indexed():
+        payloads = memory.index().past.tasks.store.payloads(EVERYWHERE).values()
+        return {each["task_id"]: each["capabilities"] for each in payloads if "task_id" in each}
+
+    with ExitStack() as cleanup:
+        for each in (archive, link, memory):
+            cleanup.callback(each.close)
+        archive.store([*(solved(id, "kept") for id in "abcd"), solved("e", "gone")])
+        memory.remember("Refunds need a receipt.", "kept")
+        assert indexed() == {id: ["refund"] for id in "abcde"}
+        memory.feedback(solved("a", "kept"), verdict="bad", by="ops")
+        memory.forget("b")
+        archive.erase(["c", "e"])
+        memory.erase("gone")
+        assert not list(tmp_path.glob("index/tasks/*/shard"))
+        assert indexed() == {"a": [], "d": ["refund"]} and memory.behind() == 0
+        note, *tasks = memory.search("refunds", "kept")
+        assert note.text == "Refunds need a receipt." and {t.id for t in tasks} == {"a", "d"}
+        assert memory.stats(StatsFilter(by="week"))[0].success_rate == 2 / 3
