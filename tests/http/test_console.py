@@ -107,8 +107,12 @@ def test_search_and_plots_fit_a_phone_in_the_dark(served, page, unique):
         page.get_by_role("navigation").get_by_role("link", name=name).click()
         expect(page.locator(content).last).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        expect(page.locator("main")).not_to_contain_text(re.compile("NaN|undefined"))
     page.get_by_role("searchbox").fill("reserve a meeting room")
-    expect(page.locator(".capability").first).to_contain_text(re.compile(r"^book.*meaning \d"))
+    best = page.locator(".capability").first
+    expect(best.locator(".code")).to_have_text("book")
+    # The signals differ once past tasks have used capabilities.
+    expect(best.locator(".legend")).to_contain_text(re.compile(r"(meaning|description) \d"))
     expect(page.locator("body")).to_have_css("background-color", "rgb(15, 17, 22)")
 
 

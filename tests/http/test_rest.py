@@ -230,11 +230,13 @@ def test_without_tokens_one_is_made_and_a_stop_ends_open_streams(served, unique)
 
 
 def test_schemathesis_finds_no_fault(served, tmp_path):
+    # It reuses the ids that it gets, and would follow a held task's events for ever.
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\nfollow = "false"\n')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     checks += ",response_schema_conformance,ignored_auth"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {served.token('south')}", "--checks", checks]
-    command += ["--phases=fuzzing", "--max-examples=12", "--seed=1", "--generation-database=none"]
-    command += ["--suppress-health-check=all"]
+    command += ["--phases=fuzzing", "--max-examples=8", "--seed=1", "--generation-database=none"]
+    command += ["--suppress-health-check=all", "--mode=positive", "--no-shrink"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

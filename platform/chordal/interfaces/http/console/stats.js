@@ -50,7 +50,7 @@ function plots(slots, period) {
   const series = (field) => slots.map((slot) => [slot.label, slot[field]]);
   return h("div.plots", {},
     plot("Throughput", sum((slot) => slot.count).toLocaleString("en"), `tasks, by ${period}`, series("count"), compact, { tone: 0, whole: true }),
-    plot("Success", percent(judged ? sum((slot) => slot.judged * slot.success_rate) / judged : null), "of tasks not cancelled", series("success_rate"), percent, { tone: 1, top: 1, line: true }),
+    plot("Success", percent(judged ? sum((slot) => slot.judged && slot.judged * slot.success_rate) / judged : null), "of tasks not cancelled", series("success_rate"), percent, { tone: 1, top: 1, line: true }),
     plot("Cost", dollars(priced ? sum((slot) => slot.cost) : null), `for ${compact(sum((slot) => slot.tokens))} tokens`, series("cost"), dollars, { tone: 2 }));
 }
 
