@@ -268,9 +268,17 @@ def test_git_changes_repositories_only_in_a_command_that_was_approved_for_it(pro
 def test_landlock_refuses_a_workspace_that_it_can_not_guard(load):
     require_sandbox("landlock")
     put("chordal.yaml", "sandbox: {backend: landlock}")
-    with pytest.raises(CallError, match=r"chordal\.yaml must be kept.*CHORDAL_WORKSPACE"):
-        load(sandbox)("run_command", command="touch ran")
+    tools = load(sandbox)
+    for attempt in (tools, tools.ask):
+        with pytest.raises(CallError, match=r"chordal\.yaml must be kept.*CHORDAL_WORKSPACE"):
+            attempt("run_command", command="touch ran")
     assert not Path("ran").exists()
+
+
+def test_an_approved_git_init_does_not_bar_later_commands(start):
+    tools = start()
+    tools("run_command", tools.call(approved_by="ops"), command="git init -q sub")
+    assert tools("run_command", command="echo on") == "on\n"
 
 
 def test_without_a_sandbox_nothing_runs_and_nobody_is_asked(load, monkeypatch):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from chordal import Call, CallError, Project, Result, Settings, Setup, capability
+from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
 from chordal_capabilities.sandbox.rules import coverage
 from chordal_capabilities.sandbox.sandbox import Finished as Finished
 from chordal_capabilities.sandbox.sandbox import Sandbox as Sandbox
@@ -33,11 +34,19 @@ def load(setup: Setup) -> None:
 
     def ready(call: Call, **_: object) -> None:
         """Nobody is asked to approve what can't run."""
-        backend(sandbox.settings.backend)
+        if (confine := backend(sandbox.settings.backend)) is not Bubblewrap:
+            with sandbox.guard.fence((), [sandbox.root], [sandbox.root]) as fence:
+                confine.check([*fence.hidden, *fence.protected, *fence.links])
+
+    def shows_git(command: str, *verbs: str) -> bool:
+        """Never under Landlock, where a `.git` that stayed would bar every later command."""
+        return backend(sandbox.settings.backend) is Bubblewrap and any(
+            coverage(f"git {verb}", command) in (True, "partly") for verb in verbs or [""]
+        )
 
     def objection(call: Call, command: str, **_: object) -> str | None:
         ready(call)
-        if _runs("git init", command) or _runs("git clone", command):
+        if shows_git(command, "init", "clone"):
             return "it makes a `.git`, which can make Git run commands"
         return None
 
@@ -65,7 +74,7 @@ def load(setup: Setup) -> None:
         shell = shutil.which("bash", path="/usr/bin:/bin") or "/bin/sh"
         words = [shell, "-c", "--", command]
         # Whoever approves a line that shows Git at work has approved its writes to `.git`.
-        git = bool(call.approved_by) and _runs("git", command)
+        git = bool(call.approved_by) and shows_git(command)
         return run(_with_author(words) if git else words, call, seconds, git=git)
 
     @capability(timeout=sandbox.timeout, ask=ready)
@@ -80,10 +89,6 @@ def load(setup: Setup) -> None:
         return run([sys.executable, "-"], call, seconds, code)
 
     setup.provide("the built-in sandbox", [run_command, run_python])
-
-
-def _runs(words: str, command: str) -> bool:
-    return coverage(words, command) in (True, "partly")
 
 
 def _with_author(words: list[str]) -> list[str]:
