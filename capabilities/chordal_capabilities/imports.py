@@ -27,7 +27,7 @@ def importable(paths: Collection[Path], project: Path, new: Container[Path] = ()
         return
     searched = _searched()
     in_use = cache(lambda folder: {name.casefold() for name in _names_in_use(folder)})
-    own = cache(lambda: {file.resolve() for file in _own_modules()})
+    own = _own_modules()
 
     @cache
     def is_unclaimed(folder: Path, top: str) -> bool:
@@ -49,15 +49,13 @@ def importable(paths: Collection[Path], project: Path, new: Container[Path] = ()
     for path in paths:
         # The project's folder always counts: `celery -A` and `python -m` look there first.
         folders = (searched | {project}).intersection(path.parents)
-        if any(reaches(folder, path) for folder in folders) or (
-            path.suffix in _CODE and path in own()
-        ):
+        if path in own or any(reaches(folder, path) for folder in folders):
             yield path
 
 
 def imported_places(root: Path, project: Path) -> list[Path]:
     """The modules, whole packages and metadata in and around `root` that could be imported."""
-    places = [file for file in _own_modules() if file.is_relative_to(root)]
+    places = _own_modules_in(root)
     for folder in _searched() | {project}:
         near = folder.is_relative_to(root) or root.is_relative_to(folder)
         if not near or folder.is_relative_to(Path(sys.prefix).resolve()):
@@ -80,7 +78,7 @@ def _searched() -> set[Path]:
 def _names_in_use(folder: Path) -> set[str]:
     """Top-level modules that are loaded, or that code loaded from the folder may import later."""
     names = {name.partition(".")[0] for name in sys.modules.copy()} | sys.stdlib_module_names
-    pending = [file for file in _own_modules() if file.is_relative_to(folder)]
+    pending = _own_modules_in(folder)
     followed: set[str] = set()
     while pending:
         for name in _imports(pending.pop()) - followed:
@@ -89,13 +87,22 @@ def _names_in_use(folder: Path) -> set[str]:
     return names | followed
 
 
-def _own_modules() -> Iterator[Path]:
+def _own_modules() -> set[Path]:
     """The files of loaded modules, other than Python's and the installed libraries'."""
     installed = (f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
-    for module in sys.modules.copy().values():
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and not file.startswith(installed):
-            yield Path(file)
+    files = (getattr(each, "__dict__", {}).get("__file__") for each in sys.modules.copy().values())
+    return {
+        _real(file) for file in files if isinstance(file, str) and not file.startswith(installed)
+    }
+
+
+def _own_modules_in(folder: Path) -> list[Path]:
+    return [file for file in _own_modules() if str(file).startswith(f"{folder}/")]
+
+
+@cache
+def _real(file: str) -> Path:
+    return Path(file).resolve()
 
 
 def _sources(folder: Path, name: str) -> Iterator[Path]:
