@@ -75,7 +75,7 @@ class Files:
             return known
         with self._workspace.open(f"./{self._workspace.name(path)}") as file:
             data = file.read(MAX_FILE_BYTES)
-        if b"\0" in data or PRIVATE_KEY.search(data):
+        if status.st_size > MAX_FILE_BYTES or b"\0" in data or PRIVATE_KEY.search(data):
             return version, []
         return version, [
             Passage(path, *each) for each in split(data.decode("utf-8-sig", "replace"))

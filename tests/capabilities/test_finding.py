@@ -135,6 +135,27 @@ def test_without_ripgrep_the_error_says_how_to_get_it(use, monkeypatch):
         use("search_files", pattern="a")
 
 
+def test_without_ripgrep_the_same_files_are_found(use, monkeypatch):
+    paths = "a.py b.txt src/c.py src/d.ts src/gen/e.py src/keep.log x.log build/f.py .env.py"
+    for path in f"{paths} .git/g.py top.py src/top.py docs/a/b.md state/h.py".split():
+        put(path, "def total(): ...")
+    put(".gitignore", "# note\r\nbuild/\r\n*.log\r\n/top.py\r\ndocs/**\r\n")
+    put("src/.gitignore", "gen\n!keep.log")
+    Path("link.py").symlink_to("a.py")
+    globs = ["*", "*.py", "./src/**/*.{py,ts}", "src/*", "!*.py", "!src", "*.log", "**/gen/**"]
+
+    def found():
+        return [
+            [use("glob_files", pattern=glob, path=path) for glob in globs]
+            + [use("outline_code", path=path), use("find_symbol", name="total", path=path)]
+            for path in (".", "src", "build")
+        ]
+
+    expected = found()
+    monkeypatch.setenv("PATH", "")
+    assert found() == expected
+
+
 SHOP = '''\
 LIMIT: int = 5
 class Cart(Base):

@@ -24,7 +24,11 @@ _SOURCES = (f"--type-add=source:*.{{{','.join(ENDINGS)}}}", "--type=source")
 def load(setup: Setup) -> None:
     workspace = Workspace(setup)
 
-    def read(call: Call, file: Path) -> list[Symbol] | str:
+    def sources(call: Call, path: str, *options: str) -> Iterator[Path]:
+        files = Ripgrep(workspace, call, path).files(*options, *_SOURCES)
+        return (file for file in files if file.suffix[1:].lower() in ENDINGS)
+
+    def read(call: Call, file: Path, holding: str = "") -> list[Symbol] | str:
         """A file's symbols, or a line that says why it has none."""
         if call.stopped.is_set():
             raise CallError("The call was stopped.")
@@ -33,7 +37,7 @@ def load(setup: Setup) -> None:
                 source = opened.read(MAX_BYTES + 1)
             if len(source) > MAX_BYTES:
                 raise CallError(f"it has more than {MAX_BYTES:,} bytes")
-            return symbols(source, file.suffix[1:].lower())
+            return symbols(source, file.suffix[1:].lower()) if holding.encode() in source else []
         except CallError as error:
             return f"[{shown(workspace, file)} was not read: {str(error).rstrip('.')}.]"
 
@@ -62,7 +66,7 @@ def load(setup: Setup) -> None:
             offset: How many lines of the outline to skip.
         """
         if (target := workspace.resolve(path)).is_dir():
-            files = Ripgrep(workspace, call, path).files("--files", *_SOURCES)
+            files = sources(call, path, "--files")
         else:
             workspace.open(path).close()
             files = iter([target])
@@ -70,7 +74,7 @@ def load(setup: Setup) -> None:
         return page(lines, offset, OUTLINE_LINES, f"[No file here ends in {', '.join(ENDINGS)}.]")
 
     def definitions(call: Call, file: Path, names: tuple[str, ...]) -> Iterator[str]:
-        if isinstance(found := read(call, file), str):
+        if isinstance(found := read(call, file, names[-1]), str):
             yield found
             return
         for symbol in found:
@@ -91,7 +95,7 @@ def load(setup: Setup) -> None:
         if not all(names := tuple(re.split(r"\.|::", name.strip().removesuffix("()")))):
             raise CallError("Give a name, such as `parse` or `Reader.parse`.")
         words = ("--files-with-matches", "-Fw", f"--regexp={names[-1]}")
-        files = Ripgrep(workspace, call, path).files(*words, *_SOURCES)
+        files = sources(call, path, *words)
         lines = (line for file in files for line in definitions(call, file, names))
         nothing = f"[No definition of {name} in files that end in {', '.join(ENDINGS)}.]"
         return page(lines, offset, FOUND_LINES, nothing)

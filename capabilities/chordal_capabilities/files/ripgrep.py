@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from chordal import Call, CallError
+from chordal_capabilities.files.walking import walk
 from chordal_capabilities.workspace import Workspace, explained
 
 MAX_PATTERN = 10_000
@@ -37,7 +38,15 @@ class Ripgrep:
         return self.run(*options, *globs, "--glob=!.git", "--", self._start)
 
     def files(self, *options: str, glob: str | None = None) -> Iterator[Path]:
-        """In order of name. The options must make it print only names."""
+        """In order of name. The options must make it print only names, and may only save the
+        caller work: without ripgrep they are not applied."""
+        if not shutil.which("rg"):
+            found: Iterable[Path] = [self.folder / self._start]
+            if self._start == ".":
+                found = walk(
+                    self._workspace, self._call, self.folder, glob and glob.removeprefix("./")
+                )
+            return self._workspace.visible(sorted(found, key=os.fsencode))
         return self.visible(self.walk(*options, glob=glob).split(b"\0")[:-1])
 
     def visible(self, names: Iterable[bytes]) -> Iterator[Path]:
