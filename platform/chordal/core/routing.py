@@ -77,11 +77,12 @@ def choose(fits: Mapping[str, float], precedents: Sequence[Precedent]) -> Route:
                 records[name].append(precedent)
     candidates = [_judge(name, fits[name], best_fit, own) for name, own in records.items()]
     known = sum(each.tasks for each in candidates)
-    boldness = math.sqrt(math.log1p(known) / 3)
+    boldness = math.sqrt(math.log1p(known) / 2)
 
     def promise(each: Candidate) -> tuple[bool, float, float]:
         due = each.tasks < 0.5 and known >= TRIAL_AFTER + TRIAL_DELAY * (best_fit - each.fit)
-        variance = each.confidence * (1 - each.confidence) / (each.tasks + PRIOR_TASKS + 1)
+        # The most that it can be, so that a few unlucky tasks don't rule an agent out for good.
+        variance = 0.25 / (each.tasks + PRIOR_TASKS + 1)
         return due, each.confidence + boldness * math.sqrt(variance), each.fit
 
     chosen = max(candidates, key=promise)
