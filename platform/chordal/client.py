@@ -4,7 +4,7 @@ import getpass
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -15,7 +15,7 @@ from chordal import wire
 from chordal.core import journal, tiers
 from chordal.core.bounds import UNBOUNDED
 from chordal.core.catalog import Catalog, Match
-from chordal.core.errors import Unavailable
+from chordal.core.errors import NotFound, Unavailable
 from chordal.core.handoff import AUTO
 from chordal.core.hold import Decision, Hold, HoldFilter, Verdict
 from chordal.core.journal import Event
@@ -159,9 +159,16 @@ class Client:
         with self.stores.queries.listening(key) as wait:
             while True:
                 told = wait(_slice(deadline))
-                if result := wire.read_result(told) if told else self.stores.result(task_id):
+                if result := wire.read_result(told) if told else self._result_so_far(task_id):
                     return result
                 _check(deadline, task_id)
+
+    def _result_so_far(self, task_id: str) -> dict[str, Any] | None:
+        with suppress(NotFound):
+            return self.stores.result(task_id)
+        # A Celery client's task is only a message until a worker admits it, which may be now.
+        queued = delivery.mentions(self.stores.ledger.link, wire.TASKS, f'"{task_id}"'.encode())
+        return None if queued else self.stores.result(task_id)
 
     def events(
         self,

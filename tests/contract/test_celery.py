@@ -279,3 +279,9 @@ def test_a_missing_or_unreachable_model_is_a_failure_that_says_so(idle_cluster):
         run(app, "Hello.").delay().get(WAIT)
     with pytest.raises(TaskFailed, match=r"Model 'gone' at .*127\.0\.0\.1.*Tried 3 times"):
         run(app, "Hello.", model="gone").delay().get(WAIT)
+
+
+def test_the_python_client_waits_for_a_task_that_is_not_admitted_yet(cluster, unique):
+    options = {"queue": "chordal.tasks", "countdown": 0.5}
+    sent = cluster.celery.send_task("chordal.run", [unique], {"search": 0}, **options)
+    assert cluster.client.result(sent.id, 90)["output"] == unique
