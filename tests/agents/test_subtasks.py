@@ -64,3 +64,24 @@ def test_children_are_cancelled_with_their_parent(office, unique, canceller_dies
         assert office.client.task(task_id).usage.total_tokens == 30
     until(lambda: office.client.task(hold.task_id).state == "cancelled", WAIT_SECONDS)
     assert office.client.hold(hold.id)[1].verdict == "closed"
+
+
+def test_a_retried_parents_subtask_repeats_no_finished_call(office, unique):
+    client, pays = office.client, [call("pay", to=to, cents=1) for to in "xy"]
+    part = office.model.script(f"part-{unique[1:]}", *pays)
+    first = office.submit(unique, call("worker", prompt=part), agent="lead")
+    client.approve(office.holds(first)[0].id, "ops")
+    until(lambda: [hold for hold in office.holds(first) if hold.arguments["to"] == "y"])
+    client.cancel(first)
+
+    office.holds(second := client.retry(first))
+    client.cancel(second)
+    assert client.task(second).usage.total_tokens == 0  # The child's is on the first's account.
+
+    third = client.retry(first)
+    client.approve(office.holds(third)[0].id, "ops")
+    (hold,) = office.holds(third)
+    assert hold.arguments["to"] == "y"
+    client.approve(hold.id, "ops")
+    assert client.result(third, WAIT_SECONDS)["output"].startswith("paid 1 to y")
+    assert client.tree(third).intact

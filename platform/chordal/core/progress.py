@@ -186,8 +186,12 @@ class Progress:
 
     @property
     def open_subtasks(self) -> list[str]:
-        """Those whose result has not come back."""
-        return [id for step, id in self.subtasks.items() if step not in self.results]
+        """Those whose result has not come back. A retry doesn't wait for its origin's."""
+        waiting = [id for step, id in self.subtasks.items() if step not in self.results]
+        if not (waiting and self.task.origin):
+            return waiting
+        theirs = {e.data["task_id"] for e in self.find(journal.SPAWNED) if "inherited" in e.data}
+        return [id for id in waiting if id not in theirs]
 
     @property
     def created(self) -> float:

@@ -22,9 +22,7 @@ def prepare(
     changes: dict[str, Any] = {}
     if from_turn is None:
         origin = _last_attempt(stores, origin)
-        new_id, turns = _retry_id(origin), inheritance.turns_acted_on(origin)
-        if origin.task.origin and not origin.begun:  # It ended before it had copied its turns.
-            turns = origin.task.origin.turns
+        new_id, turns = _retry_id(origin), _turns_done(origin)
     else:
         new_id, turns = str(uuid.uuid4()), _turns_before(origin, from_turn)
         changes["idempotency_key"] = None
@@ -39,6 +37,27 @@ def prepare(
         raise InvalidInput(f"The task has had {used} turns of {most}. Raise --max-turns.")
     bounds = origin.task.inherited  # A subtask's retry may do no more than the subtask could.
     return task.replace(origin=Origin(id=origin.task.id, turns=turns), inherited=bounds)
+
+
+def origin_of_subtask(stores: Stores, parent: Progress, step: str, child: Task) -> Origin | None:
+    """A retry's call goes on from the subtask that it had started, if that was the same work."""
+    if not (earlier_id := parent.subtasks.get(step)) or earlier_id == child.id:
+        return None
+    try:
+        earlier = stores.task(earlier_id)
+    except NotFound:  # It has been erased.
+        return None
+    was, now = (
+        task.request.model_dump(include={"agent", "prompt", "input", "plan"})
+        for task in (earlier.task, child)
+    )
+    return Origin(id=earlier_id, turns=_turns_done(earlier)) if was == now else None
+
+
+def _turns_done(origin: Progress) -> int:
+    if origin.task.origin and not origin.begun:  # It ended before it had copied its turns.
+        return origin.task.origin.turns
+    return inheritance.turns_acted_on(origin)
 
 
 def _retry_id(origin: Progress) -> str:

@@ -13,7 +13,7 @@ from chordal.core.limits import Limits
 from chordal.core.plan import Plan
 from chordal.core.progress import Progress
 from chordal.core.task import Parent, Request, State, Subtask, Task
-from chordal.engine import lifecycle
+from chordal.engine import lifecycle, retrying
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Claim
 from chordal.telemetry import current_trace
@@ -40,6 +40,7 @@ def spawn(
         )
     except InvalidInput as error:
         raise CallError(str(error)) from None
+    child = child.replace(origin=retrying.origin_of_subtask(stores, parent, step, child))
     own = lifecycle.scope_of(child, scope.root_id or scope.id, current_trace() or scope.trace)
     wake = wire.call(scope, step, spec.replace(state=True, subtask=child_id), definition)
     stored = Task.load(stores.ledger.secrets.redact(child.plain()))  # As the journal will have it.
