@@ -59,10 +59,9 @@ class Agent(Record):
         return [*filter(is_reference, (self.evaluator, *(name for name, _ in hooks), *checks))]
 
     def to_yaml(self) -> str:
-        import yaml
+        from chordal.documents import dump
 
-        fields = self.model_dump(mode="json", exclude_defaults=True)
-        return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+        return dump(self.model_dump(mode="json", exclude_defaults=True))
 
     @classmethod
     def from_yaml(cls, text: str | bytes, source: str = "The agent") -> Self:
