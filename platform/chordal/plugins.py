@@ -81,6 +81,7 @@ class Setup:
             ]
         for plugin in sorted(entry_points(group=PLUGINS), key=lambda plugin: plugin.name):
             plugin.load()(self)
+        self.project.refuse_unread()
         agents = {agent.name: agent for agent in (*self.project.agents, *self.agents)}
         self._refuse_ambiguity(agents)
         callable_agents = agents.keys() - self.capabilities.keys() - {DEFAULT_AGENT}

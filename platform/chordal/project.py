@@ -1,7 +1,7 @@
 """The project file, `chordal.yaml`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -44,6 +44,7 @@ class Project:
     file: Path
     config: Config
     _document: Document
+    _asked: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
@@ -82,8 +83,18 @@ class Project:
 
     def section(self, name: str, type: type[T]) -> T | None:
         """A plug-in's section, checked against its type, or None if the file has none."""
+        self._asked.add(name)
         data = _without_blanks(self._document.data or {}).get(name)
         return None if data is None else self._document.validate(type, data, (name,))
+
+    def refuse_unread(self) -> None:
+        """Once the plug-ins have loaded. `git: false` must not seem to turn anything off."""
+        sections = _without_blanks(self._document.data or {})
+        for name in sorted(sections.keys() - Config.model_fields.keys() - self._asked):
+            raise InvalidInput(
+                f"{self.where(name)}: the plug-in {name} has no settings, so this section would be "
+                "ignored. To turn a capability off, list it under `deny:` in `policy:`."
+            )
 
     def expand(self, text: str, *keys: str | int) -> str:
         """The entry at these keys, with each `${NAME}` or `${NAME:-default}` filled in."""

@@ -1,12 +1,15 @@
 """Settings from the environment, over `.env.sandbox`, over `.env`."""
 
 import os
+import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from dotenv import dotenv_values
+from dotenv.parser import parse_stream
 from platformdirs import user_state_path
 from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -81,6 +84,8 @@ class Settings(BaseSettings):
             if name not in cls.model_fields and not name.startswith("_"):
                 raise InvalidInput(unknown("setting", name, cls.model_fields))
         try:
+            for file in ENV_FILES if "_env_file" not in overrides else ():
+                _check(Path(file))
             return cls(**overrides)
         except ValidationError as error:
             raise InvalidInput(explain(error, _variable)) from None
@@ -122,6 +127,25 @@ def withhold(name: str) -> None:
     """Hide a variable from libraries. The project file can still name it."""
     if name in os.environ:
         _withheld[name] = os.environ.pop(name)
+
+
+def _check(file: Path) -> None:
+    """A setting that is passed over would leave its default, such as a wider workspace."""
+    if not file.is_file():
+        return
+    names = [_variable((name,)) for name in Settings.model_fields]
+    with file.open(encoding="utf-8-sig") as stream:
+        for entry in parse_stream(stream):
+            text, name = entry.original.string.lstrip(), (entry.key or "").upper()
+            # Other programs share the file, so only the lines that are meant for us are judged.
+            if not re.match(r"(\w+ +)?(CHORDAL|OPENAI)_", text, re.IGNORECASE):
+                continue
+            line = entry.original.line + entry.original.string.removesuffix(text).count("\n")
+            if entry.error:
+                raise InvalidInput(f"{file}, line {line}: expected NAME=value, with quotes closed.")
+            if name not in names and name.startswith("CHORDAL_"):
+                for meant in get_close_matches(name, names, n=1, cutoff=0.9):
+                    raise InvalidInput(f"{file}, line {line}: {unknown('setting', name, [meant])}")
 
 
 def _variable(location: Location) -> str:

@@ -44,9 +44,13 @@ def test_a_project_file_saved_on_windows_is_read(encoding):
         ("policy:\n  deny: refund", "line 2: policy.deny: .* a list"),
         ("policy:\n  deny: [a]\n  deny: [b]", "line 3: 'deny' appears twice"),
         ("policy:\n  deny:\n  - a\n  - b(", r"line 4: policy.deny.1: .*name"),
-        ("policy:\n\tdeny: []", "line 2: "),
+        ("policy:\n\tdeny: []", "line 2: .* tab"),
+        ("policy:\n  autonomy:\xa0cautious\n  deny: []", "line 3: .* no-break space .* line 2"),
+        ("```yaml\npolicy:\n```", "line 1: .* code fence"),
+        ("secrets: [\x1b]", "remove the control character"),
+        pytest.param("secrets: " + "[" * 600, "it is nested too deeply", id="deep"),
         ("policy: cautious", "line 1: policy: .* a mapping"),
-        ("agents:\n  a:\n    system: 2027-13-45", "line 3: month"),
+        ("agents:\n  a:\n    system: !!timestamp 2027-13-45", "line 3: month"),
         ("agents: !!python/name:os.getcwd", "line 1: "),
         (b"agents: {caf\xe9: {}}", "not UTF-8"),
     ],
@@ -107,4 +111,27 @@ def test_a_wrong_setting_is_named_without_its_value(monkeypatch):
         Settings.load(redis_uri="redis://")
     monkeypatch.setenv("CHORDAL_REDIS_URL", "amqp://:hidden@broker")
     with pytest.raises(InvalidInput, match=r"^CHORDAL_REDIS_URL: .*rediss://$"):
+        Settings.load()
+
+
+def test_a_section_that_its_plug_in_never_reads_is_refused():
+    setup = Setup(Settings.load(), load("sandbox: {seconds: 5}\ngit: false\n"))
+    with setup.cleanup, pytest.raises(InvalidInput, match="line 2: the plug-in git has no sett"):
+        setup.load()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("CHORDAL_WORKSPCE=safe", "Did you mean 'CHORDAL_WORKSPACE'"),
+        ("CHORDAL_WORKSPACE: safe", "expected NAME=value"),
+        ('set OPENAI_BASE_URL="http://127.0.0.1', "expected NAME=value"),
+    ],
+)
+def test_a_setting_in_an_env_file_is_never_silently_passed_over(line, message):
+    others = "CHORDAL_VERSION=1\nCHORDAL_REDIS_PASSWORD=x\nanother program's line\n\n"
+    Path(".env").write_text(others)
+    Settings.load()
+    Path(".env").write_text(f"{others}{line}\n")
+    with pytest.raises(InvalidInput, match=rf"\.env, line 5: .*{message}"):
         Settings.load()
