@@ -19,6 +19,7 @@ from chordal import (
     Later,
     Record,
     Setup,
+    condition,
     schema_of,
     with_defaults,
 )
@@ -41,6 +42,7 @@ class Entry(Record):
     input: str = ""
     bind: dict[str, Annotated[str, AfterValidator(_source)]] = {}
     effect: Effect = "external"
+    ask: str | None = None
     idempotent: bool | None = None
     timeout: float = Field(300, gt=0, le=365 * 24 * 3600)
     terminate: bool = False
@@ -65,6 +67,8 @@ class Entry(Record):
     def _out_of_reach(self) -> "Entry":
         if both := self.bind.keys() & schema_of(self.input)["properties"]:
             raise ValueError(f"{min(both)!r} is in both `bind` and `input`. Keep one")
+        if self.ask:
+            condition(self.ask)
         return self
 
 
@@ -168,7 +172,19 @@ def link(name: str, entry: Entry, remote: Remote) -> Capability:
             reason += f" and can't be revoked ({error})"
         raise CallError(f"{reason}.") if definition.idempotent else Interrupted(reason)
 
-    return Capability(definition, run, cancel=cancel)
+    def ask(call: Call, arguments: dict[str, Any]) -> str | bool:
+        sent = (arguments, *(other.arguments for other in call.others(name)))
+        calls = [with_defaults(definition.parameters, each) for each in sent]
+        # By size, or a negative amount would make room for a large one.
+        total = {
+            key: sum(abs(each.get(key) or 0) for each in calls)
+            for key, value in calls[0].items()
+            if isinstance(value, int | float)
+        }
+        trusted = {"total": total, "tenant": call.tenant, "context": call.context}
+        return bool(condition(entry.ask or "")(calls[0] | trusted)) and str(entry.ask)
+
+    return Capability(definition, run, cancel=cancel, ask=ask if entry.ask else None)
 
 
 def _bound(call: Call, source: str) -> Any:

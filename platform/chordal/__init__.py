@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from chordal.batch.job import run_batch as run_batch
     from chordal.client import Client as Client
     from chordal.core.agent import Agent as Agent
     from chordal.core.call import Call as Call
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from chordal.core.capability import Definition as Definition
     from chordal.core.capability import Effect as Effect
     from chordal.core.capability import Footprint as Footprint
+    from chordal.core.conditions import condition as condition
     from chordal.core.decorator import capability as capability
     from chordal.core.errors import CallError as CallError
     from chordal.core.errors import ChordalError as ChordalError
@@ -43,16 +45,19 @@ if TYPE_CHECKING:
     from chordal.core.task import Outcome as Outcome
     from chordal.core.task import Subtask as Subtask
     from chordal.documents import Document as Document
+    from chordal.evaluation.run import evaluate as evaluate
     from chordal.interfaces import cli as cli
     from chordal.plugins import Setup as Setup
     from chordal.project import Project as Project
     from chordal.settings import Settings as Settings
 
 _MODULES = {
+    "batch.job": "run_batch",
     "client": "Client",
     "core.agent": "Agent",
     "core.call": "Call Later Question Result",
     "core.capability": "Capability Coverage Definition Effect Footprint",
+    "core.conditions": "condition",
     "core.decorator": "capability",
     "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
     "Interrupted TaskCancelled TaskFailed Unavailable unknown",
@@ -68,6 +73,7 @@ _MODULES = {
     "core.task": "Outcome Subtask",
     "core.signature": "schema_of with_defaults",
     "documents": "Document",
+    "evaluation.run": "evaluate",
     "plugins": "Setup",
     "project": "Project",
     "settings": "Settings",

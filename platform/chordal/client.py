@@ -3,8 +3,8 @@
 import getpass
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property, partial
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -24,10 +24,11 @@ from chordal.core.progress import Progress
 from chordal.core.radius import Radius
 from chordal.core.schedule import Standing
 from chordal.core.stats import Stats, StatsFilter
-from chordal.core.task import Request, State, Summary, TaskFilter
+from chordal.core.task import Outcome, Request, State, Summary, TaskFilter
 from chordal.core.tree import Tree
 from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying, schedules
 from chordal.engine.mailbox import Mailbox
+from chordal.engine.outcomes import outcomes
 from chordal.engine.stores import Stores
 from chordal.ledger import delivery, entries
 from chordal.ledger.link import Link
@@ -137,6 +138,21 @@ class Client:
         task = retrying.prepare(self.stores, task_id, from_turn, limits or {}, model)
         lifecycle.submit(self.stores, task, lifecycle.scope_of(task, trace=current_trace()))
         return task.id
+
+    def last_attempt(self, task_id: str) -> str:
+        """The id of the task's latest retry, or its own."""
+        return retrying.latest(self.stores, self.task(task_id)).task.id
+
+    def outcomes(self, task_ids: Sequence[str]) -> dict[str, Outcome]:
+        """Of those that have ended. It doesn't wait."""
+        return outcomes(self.stores, task_ids)
+
+    def similarity(self) -> AbstractContextManager[Callable[[str, str], float]]:
+        """For a `with`: how alike two texts are in meaning, from 0 to 1."""
+        from chordal.index.similarity import similarity
+        from chordal.project import Project
+
+        return similarity(Project.load(self.settings).config.retrieval.embeddings, self.settings)
 
     def submit_plan(self, plan: Any, **fields: Any) -> str:
         """`plan` is a `Plan` or its data. If one with its `key` is open, returns that one's id."""

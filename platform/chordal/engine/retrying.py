@@ -65,13 +65,19 @@ def _retry_id(origin: Progress) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{origin.task.id} {origin.created}"))
 
 
-def _last_attempt(stores: Stores, first: Progress) -> Progress:
-    attempt = first
+def latest(stores: Stores, attempt: Progress) -> Progress:
     while attempt.state in (State.FAILED, State.CANCELLED):
         try:
             attempt = stores.task(_retry_id(attempt))
         except NotFound:
-            return attempt
+            break
+    return attempt
+
+
+def _last_attempt(stores: Stores, first: Progress) -> Progress:
+    attempt = latest(stores, first)
+    if attempt.state in (State.FAILED, State.CANCELLED):
+        return attempt
     retried = f"was retried as {attempt.task.id}, which " * (attempt is not first)
     stands = "has succeeded" if attempt.outcome else "has not ended"
     raise Conflict(f"Task {first.task.id} {retried}{stands}. --from-turn N would fork it.")

@@ -38,12 +38,12 @@ def tend(stores: Stores, policy: Policy, name: str) -> None:
         slot = Slot(timing=schedule.key, due=schedule.after(now), last=seen.last if seen else None)
     if slot.due <= now:
         slot = slot.replace(
-            last=_fire(stores, policy, schedule, slot.due, now), due=schedule.after(slot.due)
+            last=fire(stores, policy, schedule, slot.due, now), due=schedule.after(slot.due)
         )
     return timetable.move(name, seen, slot, min(slot.due, now + LOOK_SECONDS))
 
 
-def _fire(stores: Stores, policy: Policy, schedule: Schedule, due: int, now: float) -> str:
+def fire(stores: Stores, policy: Policy, schedule: Schedule, due: int, now: float) -> str:
     task_id, request = schedule.task_id(due), schedule.request
     # A worker may have died before moving the slot, so long ago that only the archive knows.
     if stores.queries.knows(task_id) or (now - due > LATE_SECONDS and _state(stores, task_id)):

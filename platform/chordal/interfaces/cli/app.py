@@ -20,6 +20,8 @@ _HERE = "chordal.interfaces.cli"
 COMMANDS = {
     "run": (f"{_HERE}.run:run", "Run a task and print its answer."),
     "plan": (f"{_HERE}.plan:plan", "Run a plan: calls with dependencies, and no model."),
+    "chat": (f"{_HERE}.chat:chat", "Hold a conversation in the terminal."),
+    "batch": (f"{_HERE}.batch:batch", "Run an agent on each row of a file."),
     "status": (f"{_HERE}.listing:status", "Show the queues, their workers and what waits."),
     "tasks": (f"{_HERE}.listing:tasks", "List tasks, newest first."),
     "show": (f"{_HERE}.show:show", "Show a task's timeline, or one turn's request."),

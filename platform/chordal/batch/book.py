@@ -1,0 +1,133 @@
+"""A batch's progress file: its rows, and the task, cost and outcome of each. It is SQLite, so
+memory stays flat and a kill loses nothing."""
+
+import json
+import sqlite3
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from chordal.batch.rows import Row
+from chordal.core.errors import Conflict, InvalidInput
+
+_APPLICATION_ID = 0x43484231
+_TABLES = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value);
+CREATE TABLE IF NOT EXISTS entries (
+    key TEXT PRIMARY KEY, size, state, task, charged, allowance, cost, output, error
+) WITHOUT ROWID;
+CREATE TEMP TABLE items (stage, row, fields, key);
+CREATE TEMP TABLE seen (digest TEXT PRIMARY KEY, times) WITHOUT ROWID;
+COMMIT;
+"""
+
+
+@dataclass
+class Entry:
+    """The work for one row, over all runs."""
+
+    key: str
+    size: int
+    """Of its request, in characters."""
+    state: Literal["new", "running", "succeeded", "failed"] = "new"
+    task: str | None = None
+    """Its latest attempt."""
+    charged: str | None = None
+    """The latest attempt whose cost is in `cost`."""
+    allowance: float | None = None
+    """The part of the budget that is set aside for the attempt, and is its cost limit."""
+    cost: float = 0
+    output: str = "null"
+    """As JSON."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    """A row of this run. A bad one has no fields and no entry."""
+
+    row: Row
+    fields: dict[str, Any] | None
+    entry: Entry | None
+
+
+class Book:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._db = sqlite3.connect(path, timeout=0, isolation_level=None)
+        except sqlite3.Error as error:
+            raise InvalidInput(f"Can't write {path}: {error}.") from None
+        try:
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            owner = self._one("PRAGMA application_id")
+            if owner != _APPLICATION_ID and self._one("PRAGMA page_count"):
+                raise sqlite3.DatabaseError("it is some other database")
+            self._db.executescript(_TABLES)
+            self.id = uuid.UUID(self.fact("id") or self.note("id", str(uuid.uuid4())))
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        except sqlite3.Error as error:
+            self._db.close()
+            if "locked" in str(error):
+                raise Conflict(f"Another batch is using {path}.") from None
+            raise InvalidInput(f"Can't use {path} for the batch's progress: {error}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    def _one(self, query: str, *values: Any) -> Any:
+        found = self._db.execute(query, values).fetchall()
+        return found[0][0] if found else None
+
+    def fact(self, name: str) -> Any:
+        return json.loads(self._one("SELECT value FROM facts WHERE name = ?", name) or "null")
+
+    def note(self, name: str, value: Any) -> Any:
+        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+        return value
+
+    def load(self, stage: str, salt: str, rows: Iterable[tuple[Row, dict[str, Any] | None]]) -> int:
+        """Take in rows and their tasks' fields. A row's key follows from its fields and from how
+        many equal rows came before, so rows can be added, removed or sorted between runs."""
+        count = 0
+        for row, fields in rows:
+            key, text = None, json.dumps(fields)
+            if fields is not None:
+                digest = sha256((salt + json.dumps(fields, sort_keys=True)).encode()).hexdigest()
+                again = "ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times"
+                times = self._one(f"INSERT INTO seen VALUES (?, 1) {again}", digest[:32])
+                key = f"{digest[:32]}.{times}"
+            stored = json.dumps([row.line, row.values, row.delimiter, row.problem])
+            self._db.execute("INSERT INTO items VALUES (?, ?, ?, ?)", (stage, stored, text, key))
+            count += 1
+        return count
+
+    def items(self, stage: str) -> Iterator[Item]:
+        """In order. No cursor stays open, since one would keep the log from being recycled."""
+        query = "SELECT rowid, row, fields, key FROM items WHERE rowid > ? AND stage = ? LIMIT 1"
+        position = 0
+        while found := self._db.execute(query, (position, stage)).fetchall():
+            position, row, fields, key = found[0]
+            entry = key and (next(self._entries("key", key), None) or Entry(key, len(fields)))
+            yield Item(Row(*json.loads(row)), json.loads(fields), entry)
+
+    def _entries(self, column: str, value: str) -> Iterator[Entry]:
+        found = self._db.execute(f"SELECT * FROM entries WHERE {column} = ?", (value,)).fetchall()
+        return (Entry(*values) for values in found)
+
+    def running(self) -> Iterator[Entry]:
+        return self._entries("state", "running")
+
+    def save(self, entry: Entry) -> None:
+        self._db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(entry))
+
+    def spent(self) -> float:
+        """By every run, also on rows that have since left the input."""
+        return float(self._one("SELECT total(cost) FROM entries"))

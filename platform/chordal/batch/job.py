@@ -1,0 +1,161 @@
+"""An agent over rows: from each row to its task's fields, and from the outcomes to a table."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from chordal.batch import cells
+from chordal.batch.book import Book, Item
+from chordal.batch.rows import Columns, Row, Source, read
+from chordal.batch.runner import WINDOW, Pace, Runner, Tally
+from chordal.batch.sheet import Sheet
+from chordal.client import Client
+from chordal.core import shapes
+from chordal.core.agent import Agent
+from chordal.core.binding import team_of
+from chordal.core.errors import InvalidInput
+from chordal.core.signature import Schema
+from chordal.core.task import Request
+
+STAGE = "rows"
+_NOT_FOR_BATCHES = ("prompt", "input", "plan", "conversation", "idempotency_key")
+
+
+def schema_in(shape: shapes.Shape) -> Schema:
+    """With the fields at the top, which a recursive model keeps behind a reference."""
+    schema = shapes.schema_for(shape)
+    named: Schema = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], {})
+    return schema | named
+
+
+@dataclass(frozen=True)
+class Job:
+    agent: Agent
+    fields: dict[str, Any]
+    """Those that all its tasks share."""
+    salt: str
+    """Differs whenever the same row might get another kind of answer."""
+
+    @classmethod
+    def of(cls, client: Client, name: str | None, fields: dict[str, Any]) -> "Job":
+        if refused := [field for field in _NOT_FOR_BATCHES if field in fields]:
+            raise InvalidInput(f"The rows of a batch can't share `{refused[0]}`.")
+        request = Request.parse(fields | {"agent": name, "input": {}}, "The batch")
+        catalog = client.catalog()
+        agent = catalog.agent(name)
+        for capability in request.capabilities or () if catalog.published else ():
+            catalog.capability(capability)
+        # Limits are left out, so that they can be raised for the rows that failed.
+        team = [
+            each.model_dump(mode="json", exclude={"limits"}, exclude_defaults=True)
+            for each in (agent, *team_of(agent, catalog))
+        ]
+        shared = request.model_dump(mode="json", exclude={"limits", "input"}, exclude_defaults=True)
+        model = request.model or agent.model or client.settings.model
+        salt = json.dumps([team, shared | {"model": model}], sort_keys=True)
+        return cls(agent, fields | {"agent": name}, salt)
+
+    @property
+    def schema(self) -> Schema:
+        return schema_in(self.agent.input or "prompt: str")
+
+    @property
+    def columns(self) -> Columns:
+        if not self.schema.get("properties"):
+            raise InvalidInput(f"The input of agent {self.agent.name} names no fields.")
+        return Columns([*self.schema["properties"]], self.schema.get("required", ()))
+
+    def prepare(self, row: Row) -> tuple[Row, dict[str, Any] | None]:
+        """The fields that are the row's own, or the row with its problem."""
+        if row.problem:
+            return row, None
+        try:
+            values = shapes.conform(
+                self.agent.input or "prompt: str", cells.fields(row, self.schema)
+            )
+            own = {"input": values} if self.agent.input else values
+            Request.parse(self.fields | own, "The task")
+        except (ValueError, InvalidInput) as error:
+            return Row(row.line, row.values, row.delimiter, str(error)), None
+        return row, own
+
+
+def outcome_of(item: Item) -> tuple[Any, str | None]:
+    """A row's output and its error."""
+    if not (entry := item.entry):
+        return None, item.row.problem
+    if entry.state == "succeeded":
+        return json.loads(entry.output), None
+    if entry.state == "running":
+        return None, f"Not finished: task {entry.task} is held or still runs."
+    return None, entry.error or "Not run."
+
+
+def write_table(
+    sheet: Sheet, book: Book, job: Job, results: Callable[[], Iterator[tuple[Row, dict[str, Any]]]]
+) -> None:
+    """Each row's own columns, then its results. An input column gives way to a result's name."""
+    declared = schema_in(job.agent.output).get("properties", ()) if job.agent.output else ["output"]
+    given: dict[str, None] = {}
+    added = dict.fromkeys(() if job.agent.next else map(_column, declared))
+    for row, result in results():
+        given |= dict.fromkeys(row.values)
+        added |= dict.fromkeys(result)
+    last = [name for name in added if name != "error"] + ["error"]
+    names = {}
+    for name in given:
+        names[name] = name
+        while names[name] in last or (names[name] != name and names[name] in given):
+            names[name] = f"input_{names[name]}"
+    rows = (
+        {names[name]: value for name, value in row.values.items()} | result
+        for row, result in results()
+    )
+    sheet.write(book, [*names.values(), *last], rows)
+
+
+def _column(field: str) -> str:
+    return "output_error" if field == "error" else field
+
+
+def spread(output: Any) -> dict[str, Any]:
+    """An output as columns."""
+    if isinstance(output, dict):
+        return {_column(name): value for name, value in output.items()}
+    return {} if output is None else {"output": output}
+
+
+def run_batch(
+    client: Client,
+    rows: Source,
+    *,
+    out: str | Path,
+    agent: str | None = None,
+    max_cost: float | None = None,
+    concurrency: int = WINDOW,
+    wait: bool = False,
+    on_progress: Callable[[Tally], object] | None = None,
+    **fields: Any,
+) -> Tally:
+    """Run a task for each row of a file or an iterable, and write the results to `out` in the
+    rows' order. Running it again resumes. `fields` are those of `chordal.run`."""
+    pace, job = Pace(concurrency, max_cost, wait, on_progress), Job.of(client, agent, fields)
+    sheet = Sheet(out, rows)
+
+    def results() -> Iterator[tuple[Row, dict[str, Any]]]:
+        for item in book.items(STAGE):
+            output, error = outcome_of(item)
+            yield item.row, spread(output) | {"error": error}
+
+    with Book(sheet.progress) as book:
+        sheet.check(book)
+        count = book.load(STAGE, job.salt, map(job.prepare, read(rows, job.columns)))
+        try:
+            tally = Runner(client, book, STAGE, count, job.fields, pace).run()
+        except KeyboardInterrupt:
+            write_table(sheet, book, job, results)
+            raise
+        write_table(sheet, book, job, results)
+    return tally

@@ -1,0 +1,174 @@
+"""Rows from CSV, JSON Lines or Python, read one at a time."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+from pydantic_core import from_json, to_jsonable_python
+
+from chordal.core.errors import InvalidInput
+from chordal.core.task import MAX_REQUEST_BYTES
+
+Source = str | Path | Iterable[Mapping[str, Any]]
+Format = Literal["csv", "jsonl"]
+HEADER_LINES = 30
+"""How far down the header may be, below titles and empty rows."""
+
+_FORMATS: dict[str, Format] = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    """In its file. Rows from Python count from 1."""
+    values: dict[str, Any]
+    delimiter: str | None = None
+    """Of a CSV row, whose values are all text."""
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that a reader looks for."""
+
+    known: Collection[str]
+    required: Collection[str]
+
+    def name(self, cell: str) -> str:
+        """The known name that a header cell stands for, or else the cell."""
+        if cell in self.known:
+            return cell
+        return next((name for name in self.known if _fold(name) == _fold(cell)), cell.strip())
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def format_of(path: Path) -> Format:
+    if found := _FORMATS.get(path.suffix.lower()):
+        return found
+    raise InvalidInput(f"{path}: expected CSV or JSON Lines, named {', '.join(_FORMATS)}.")
+
+
+def read(source: Source, columns: Columns) -> Iterator[Row]:
+    if not isinstance(source, str | Path):
+        yield from (_object(line, row, columns) for line, row in enumerate(source, 1))
+        return
+    path = Path(source)
+    reader = _csv if format_of(path) == "csv" else _json_lines
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from reader(path, file, columns)
+    except UnicodeDecodeError:
+        advice = 'Save it so: a spreadsheet calls that "CSV UTF-8".'
+        raise InvalidInput(f"{path} is not UTF-8. {advice}") from None
+    except OSError as error:
+        raise InvalidInput(f"Can't read {path}: {error.strerror}.") from None
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    file.seek(0)
+    for number, line in enumerate(iter(partial(file.readline, MAX_REQUEST_BYTES + 1), ""), 1):
+        if len(line) > MAX_REQUEST_BYTES:
+            limit = f"{MAX_REQUEST_BYTES:,} characters"
+            raise InvalidInput(f"{path}, line {number}: longer than the limit of {limit}.")
+        yield line
+
+
+def _object(line: int, value: Any, columns: Columns) -> Row:
+    if not isinstance(value, Mapping):
+        return Row(line, {}, problem=f"Row {line} is not an object with named fields.")
+    try:
+        values = {columns.name(str(key)): to_jsonable_python(each) for key, each in value.items()}
+    except ValueError as error:
+        return Row(line, {}, problem=f"Row {line} is not JSON: {error}.")
+    twice = "Two fields differ only in case or spacing." if len(values) < len(value) else None
+    return Row(line, values, problem=twice)
+
+
+def _json_lines(path: Path, file: TextIO, columns: Columns) -> Iterator[Row]:
+    begun = False
+    for number, line in enumerate(_lines(path, file), 1):
+        if not (text := line.strip()):
+            continue
+        if not begun and (text.startswith("[") or text == "{"):
+            raise InvalidInput(f"{path}, line {number}: JSON Lines has one whole object a line.")
+        begun = True
+        try:
+            yield _object(number, from_json(text, allow_inf_nan=False), columns)
+        except ValueError as error:
+            cause = str(error).replace("line 1 ", "")
+            yield Row(number, {}, problem=f"Line {number} is not JSON: {cause}.")
+
+
+def _csv(path: Path, file: TextIO, columns: Columns) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_REQUEST_BYTES))
+    above, delimiter, header = _find_header(
+        path, [*islice(_lines(path, file), HEADER_LINES)], columns
+    )
+    names = _names(path, header, columns)
+    # With one column nothing tells which delimiter a spreadsheet would have quoted.
+    split = delimiter if len(header) > 1 else _NO_DELIMITER
+    lines = islice(_lines(path, file), above, None)
+    reader = csv.reader(lines, delimiter=split, skipinitialspace=True, strict=True)
+    while True:
+        line = above + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            advice = 'A quote in a quoted cell is written twice: "".'
+            raise InvalidInput(f"{path}, line {line}: bad quoting ({error}). {advice}") from None
+        if cells is None:
+            return
+        if not "".join(cells).strip() or (cells == header and len(header) > 1):
+            continue
+        pairs = [*zip_longest(names, cells, fillvalue="")]
+        problem = None
+        if any(cell.strip() for cell in cells[len(header) :]):
+            problem = (
+                f"The row has more cells than the header. Quote a cell that has {delimiter!r}."
+            )
+        elif any(cell.strip() for name, cell in pairs if not name):
+            problem = "The row has a cell in a column with no name."
+        yield Row(line, {name: cell for name, cell in pairs if name}, delimiter, problem)
+
+
+def _find_header(path: Path, top: list[str], columns: Columns) -> tuple[int, str, list[str]]:
+    """The row that names the most known columns: its last line, its delimiter and its cells."""
+    best: tuple[tuple[int, int], int, str, list[str]] = ((-1, 0), 0, ",", [])
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(top, delimiter=delimiter, skipinitialspace=True)
+        for cells in reader:
+            known = {*map(columns.name, cells)} & {*columns.known}
+            rank = (len(known), len(cells) if known else 0)
+            if "".join(cells).strip() and (rank > best[0]):
+                best = (rank, reader.line_num, delimiter, cells)
+    (found, _), line, delimiter, cells = best
+    if not cells:
+        raise InvalidInput(f"{path} has no header in its first {HEADER_LINES} lines.")
+    names = [*map(columns.name, cells)]
+    if (missing := [name for name in columns.required if name not in names]) or not found:
+        lacks = ", ".join(map(repr, missing or columns.known))
+        has = ", ".join(repr(name[:40]) for name in names[:20])
+        raise InvalidInput(f"{path} has no column {lacks}. Line {line} has {has}.")
+    return line, delimiter, cells
+
+
+def _names(path: Path, header: list[str], columns: Columns) -> list[str]:
+    names = [*map(columns.name, header)]
+    if not names[0]:  # As pandas writes its index.
+        names[0] = "column 1"
+    seen: set[str] = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise InvalidInput(f"{path} has two columns named {name!r}. Rename one.")
+        seen.add(name)
+    return names

@@ -1,0 +1,209 @@
+"""Keeping a window of rows in flight. Each task is written down before it is submitted."""
+
+import json
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from chordal.batch.book import Book, Entry
+from chordal.batch.budget import Budget
+from chordal.client import Client
+from chordal.core.errors import InvalidInput, NotFound
+from chordal.core.limits import Limits
+from chordal.core.task import Outcome, Request, State
+
+WINDOW = 32
+_UNLIMITED = 1e9
+
+
+@dataclass
+class Tally:
+    rows: int
+    succeeded: int = 0
+    failed: int = 0
+    """Bad rows too."""
+    reused: int = 0
+    """Those of `succeeded` that an earlier run had finished."""
+    held: int = 0
+    cost: float = 0
+    """In US dollars, with earlier runs."""
+    stopped: Literal["budget", "held"] | None = None
+    """Why rows are left."""
+
+    @property
+    def left(self) -> int:
+        return self.rows - self.succeeded - self.failed
+
+
+@dataclass(frozen=True)
+class Pace:
+    window: int = WINDOW
+    max_cost: float | None = None
+    wait: bool = False
+    on_progress: Callable[[Tally], object] | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.window <= 1000:
+            raise InvalidInput("The concurrency must be from 1 to 1,000.")
+        Limits.parse({"cost": self.max_cost}, "The batch's budget")
+
+
+class Runner:
+    def __init__(
+        self, client: Client, book: Book, stage: str, rows: int, shared: dict[str, Any], pace: Pace
+    ) -> None:
+        self._shared = shared
+        self._client, self._book, self._stage, self._pace = client, book, stage, pace
+        self._tally = Tally(rows, cost=book.spent())
+        self._budget = Budget(pace.max_cost, self._tally.cost) if pace.max_cost else None
+        self._flying: dict[str, Entry] = {}
+        """By task id."""
+        self._requests: dict[str, Request] = {}
+        """By key, of the rows that this run has reached and not finished."""
+        self._ready: deque[Entry] = deque()
+        self._quiet_since = time.monotonic()
+
+    def run(self) -> Tally:
+        for entry in self._book.running():
+            self._adopt(entry)
+        if self._budget:
+            if self._book.fact("unpriced"):
+                raise InvalidInput(
+                    "An earlier run used a model with no known price, so the batch's cost is "
+                    "unknown. Go on without a cost limit, or start afresh with another output."
+                )
+            for item in self._book.items(self._stage):
+                if item.entry:
+                    self._budget.learn(item.entry)
+        for item in self._book.items(self._stage):
+            if not item.entry:
+                self._tally.failed += 1
+            elif item.entry.state == "succeeded":
+                self._tally.succeeded += 1
+                self._tally.reused += 1
+            elif item.entry.state == "running" or not self._tally.stopped:
+                self._requests[item.entry.key] = Request.parse(
+                    self._shared | (item.fields or {}), "The row"
+                )
+                if item.entry.state != "running":
+                    self._ready.append(item.entry)
+                    self._work(lambda: bool(self._ready))
+        self._work(lambda: bool(self._ready or self._flying))
+        self._report()
+        return self._tally
+
+    def _adopt(self, entry: Entry) -> None:
+        """An earlier run ended while this was in flight, or just before it was."""
+        assert entry.task
+        try:
+            if entry.task == entry.charged:
+                entry.task = self._client.last_attempt(entry.task)
+            self._client.outcomes([entry.task])
+        except NotFound:
+            entry.task = entry.charged
+        if entry.task == entry.charged:
+            entry.state = "failed" if entry.charged else "new"
+        else:
+            self._flying[str(entry.task)] = entry
+        self._book.save(entry)
+
+    def _work(self, unfinished: Callable[[], bool]) -> None:
+        while unfinished() and not self._tally.stopped:
+            if self._ready and self._start(self._ready[0]):
+                self._ready.popleft()
+            elif self._ready and not self._flying:
+                self._tally.stopped = "budget"
+            elif self._flying:
+                self._collect()
+
+    def _start(self, entry: Entry) -> bool:
+        if len(self._flying) >= self._pace.window:
+            return False
+        request, allowance = self._requests[entry.key], None
+        if self._budget:
+            allowance = self._budget.allowance(entry, [*self._flying.values()], self._pace.window)
+            if allowance is None:
+                return False
+        limits = filter(None, (allowance, self._own_limit(request)))
+        # A retry would otherwise keep the allowance of the attempt before it.
+        limit = min(limits, default=_UNLIMITED if entry.allowance else None)
+        entry.state, entry.allowance = "running", allowance and limit
+        try:
+            entry.task = self._retry(entry, limit) or self._submit(entry, request, limit)
+            self._flying[entry.task] = entry
+        except InvalidInput as error:
+            if not entry.charged:  # The row was checked, so the next would fare no better.
+                raise
+            entry.state, entry.error = "failed", f"{entry.error} {error}"
+            self._count(entry)
+        self._book.save(entry)
+        return True
+
+    def _own_limit(self, request: Request) -> float | None:
+        return request.limits.cost or self._client.catalog().agent(request.agent).limits.cost
+
+    def _retry(self, entry: Entry, limit: float | None) -> str | None:
+        """From where it failed, so that its turns aren't paid for and its calls made again."""
+        if not entry.charged:
+            return None
+        self._book.save(entry)
+        try:
+            if (last := self._client.last_attempt(entry.charged)) != entry.charged:
+                return last
+            return self._client.retry(last, limits={"cost": limit})
+        except NotFound:
+            return None
+
+    def _submit(self, entry: Entry, request: Request, limit: float | None) -> str:
+        entry.task = str(uuid.uuid5(self._book.id, f"{entry.key} {entry.charged}"))
+        self._book.save(entry)
+        request = request.replace(limits=request.limits.replace(cost=limit))
+        return self._client.submit_request(request, entry.task)
+
+    def _collect(self) -> None:
+        outcomes = self._client.outcomes([*self._flying])
+        for task_id, outcome in outcomes.items():
+            self._settle(self._flying.pop(task_id), outcome)
+        quiet = time.monotonic() - self._quiet_since
+        if outcomes:
+            self._quiet_since, self._tally.held = time.monotonic(), 0
+        elif quiet > 1:
+            self._tally.held = sum(bool(self._client.holds(task_id=id)) for id in self._flying)
+            if self._tally.held == len(self._flying) and not self._pace.wait:
+                self._tally.stopped = "held"
+        self._report()
+        if not outcomes:
+            time.sleep(min(0.5, 0.005 + quiet / 10))
+
+    def _settle(self, entry: Entry, outcome: Outcome) -> None:
+        cost = outcome.usage.cost or 0
+        if outcome.usage.cost is None and outcome.usage.total_tokens:
+            self._book.note("unpriced", True)
+        entry.state = "succeeded" if outcome.state is State.SUCCEEDED else "failed"
+        entry.charged, entry.cost = entry.task, entry.cost + cost
+        entry.output, entry.error = json.dumps(outcome.output), outcome.error
+        self._book.save(entry)
+        self._tally.cost += cost
+        if self._budget:
+            self._budget.spent += cost
+            self._budget.learn(entry)
+            if "has no known price" in (entry.error or ""):
+                raise InvalidInput(str(entry.error).replace("The task has", "The batch has"))
+        if request := self._requests.get(entry.key):
+            outgrown = entry.state == "failed" and entry.allowance and cost >= entry.allowance
+            if outgrown and entry.allowance != self._own_limit(request):
+                self._ready.append(entry)  # It was dearer than its share. There may be more.
+            else:
+                self._count(entry)
+
+    def _count(self, entry: Entry) -> None:
+        del self._requests[entry.key]
+        self._tally.succeeded += entry.state == "succeeded"
+        self._tally.failed += entry.state == "failed"
+
+    def _report(self) -> None:
+        if self._pace.on_progress:
+            self._pace.on_progress(self._tally)

@@ -1,0 +1,1 @@
+"""Scoring an agent on a dataset, and finding why it failed. A run is a batch."""

@@ -1,0 +1,71 @@
+"""`chordal eval agent`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from chordal.batch.runner import WINDOW
+from chordal.evaluation.run import Evaluation, evaluate
+from chordal.interfaces.cli import batch
+from chordal.interfaces.cli.app import Exit
+from chordal.interfaces.cli.options import json_object, text
+from chordal.interfaces.cli.output import Json, as_json, brief, count, emit, say, table, write
+
+_METRICS = "exact (the default), fuzzy, semantic, judge or module:function, with =MARK if you like."
+
+
+def agent(
+    dataset: Annotated[Path, typer.Argument(help="A CSV or JSON Lines file of cases.")],
+    agent: batch.AgentName = None,
+    metric: Annotated[list[str] | None, text("NAME", f"{_METRICS} Repeatable.")] = None,
+    judge_model: Annotated[str | None, text("NAME", "The model that judges.")] = None,
+    min_pass: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="Exit with 1 if fewer pass.")
+    ] = 0,
+    out: Annotated[Path | None, text("FILE", "Write every case here.", "--out", "-o")] = None,
+    model: batch.Model = None,
+    tenant: batch.Owner = None,
+    context: batch.Context = None,
+    max_cost: batch.MaxCost = None,
+    concurrency: batch.Concurrency = WINDOW,
+    wait: batch.Wait = False,
+    quiet: batch.Quiet = False,
+    json: Json = False,
+) -> None:
+    """Score an agent on a dataset, and group its failures by cause."""
+    values = json_object(context, "--context")
+    with batch.connect(agent, model) as client, batch.progress_bar(quiet) as show:
+        report = evaluate(
+            client,
+            dataset,
+            agent=agent,
+            metrics=[name.strip() for each in metric or ["exact"] for name in each.split(",")],
+            judge_model=judge_model,
+            out=out,
+            max_cost=max_cost,
+            concurrency=concurrency,
+            wait=wait,
+            on_progress=show,
+            model=model,
+            tenant=tenant,
+            context=values,
+        )
+    emit(asdict(report)) if json else _print(report)
+    batch.explain_stop(report.stopped)
+    if report.passed / report.cases < min_pass:
+        say(f"Fewer than {min_pass:.0%} of the cases passed.", "red")
+        raise typer.Exit(Exit.FAILED)
+
+
+def _print(report: Evaluation) -> None:
+    share, cost = report.passed / report.cases, f", ${report.cost:.4f}" * bool(report.cost)
+    write(f"{report.passed:,} of {count(report.cases, 'case')} passed ({share:.1%}){cost}\n")
+    table(["metric", "mean"], [(name, f"{mean:.3f}") for name, mean in report.scores.items()])
+    for cause, group in report.failures.items():
+        write(f"\n{cause}: {group.count:,}", "yellow")
+        for case in group.examples:
+            task = f", task {case.task_id}" if case.task_id else ""
+            write(f"  line {case.line}{task}: {brief(as_json(case.input), 60)}")
+            write(f"    {brief(case.detail or '', 200)}")
