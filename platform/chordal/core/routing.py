@@ -15,7 +15,8 @@ PRIOR_TASKS = 3
 """How many tasks that first guess weighs."""
 TRIAL_AFTER, TRIAL_DELAY = 5, 60
 """An untried agent gets a task once the others have had this many like it, plus the second number
-for each unit by which its description fits worse than the best."""
+for each unit by which its description fits worse than the best. It gets another each time that
+count doubles."""
 EVIDENCE = 5
 
 
@@ -80,7 +81,8 @@ def choose(fits: Mapping[str, float], precedents: Sequence[Precedent]) -> Route:
     boldness = math.sqrt(math.log1p(known) / 2)
 
     def promise(each: Candidate) -> tuple[bool, float, float]:
-        due = each.tasks < 0.5 and known >= TRIAL_AFTER + TRIAL_DELAY * (best_fit - each.fit)
+        first_trial = TRIAL_AFTER + TRIAL_DELAY * (best_fit - each.fit)
+        due = known >= first_trial * 2 ** round(each.tasks)
         # The most that it can be, so that a few unlucky tasks don't rule an agent out for good.
         variance = 0.25 / (each.tasks + PRIOR_TASKS + 1)
         return due, each.confidence + boldness * math.sqrt(variance), each.fit
