@@ -14,8 +14,8 @@ def test_routing_finds_the_best_agent_and_knows_how_good_it_is():
             route = routing.choose({"a": 0.4, "b": 0.2, "c": 0.3}, past)
             worked = chance.random() < skills[route.agent]
             past.append(routing.Precedent(str(number), [route.agent], worked, 1, 0.6))
-        chosen.append(route)
-    assert fmean(skills[route.agent] for route in chosen) > 0.8
+            chosen.append(route)
+    assert fmean(skills[route.agent] for route in chosen[99::100]) > 0.8
     assert abs(fmean(route.confidence - skills[route.agent] for route in chosen)) < 0.06
 
 
