@@ -7,6 +7,7 @@ import re
 import select
 import signal
 import threading
+from base64 import b64encode
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -96,8 +97,11 @@ def test_ctrl_c_cancels(up, client):
     assert (process.returncode, client.task(task).state) == (130, "cancelled")
 
 
-def test_flower_shows_the_queues_and_terminates_for_its_own_pages_only(up):
+def test_flower_shows_the_queues_and_terminates_for_its_own_user_and_pages_only(up):
+    login = "Basic " + b64encode(f"admin:{up.facts['token']}".encode()).decode()
+
     def flower(path, data=None, **headers):
+        headers = {"Authorization": login} | headers
         with urlopen(Request(up.facts["flower"] + path, data, headers)) as response:
             return response.read().decode()
 
@@ -119,9 +123,14 @@ def test_flower_shows_the_queues_and_terminates_for_its_own_pages_only(up):
 
     until(lambda: 'id="task-terminate"' in page())
     own, revoke = {"Sec-Fetch-Site": "same-origin"}, f"/api/task/revoke/{task.id}"
-    for path, headers in [(revoke, {}), ("/api/task/send-task/chordal.list_holds", own)]:
-        with pytest.raises(HTTPError, match="401") as refusal:
-            flower(path, b"", **headers)
+    for path, data, headers in [
+        (f"/task/{task.id}", None, {"Authorization": ""}),
+        (revoke, b"", own | {"Authorization": ""}),
+        (revoke, b"", {"Sec-Fetch-Site": "cross-site"}),
+        ("/api/task/send-task/chordal.list_holds", b"{}", {"Sec-Fetch-Site": "same-site"}),
+    ]:
+        with pytest.raises(HTTPError, match=r"40[13]") as refusal:
+            flower(path, data, **headers)
         refusal.value.close()
     flower(revoke, b"terminate=true", **own)
     until(lambda: "REVOKED" in page())

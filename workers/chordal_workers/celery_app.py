@@ -143,10 +143,6 @@ def serve(
 @cache
 def default_app() -> Celery:
     """For Celery's own commands. Without CHORDAL_REDIS_URL it joins the embedded Redis."""
-    if "flower.app" in sys.modules:
-        from chordal_workers import flower_rules
-
-        flower_rules.apply()
     try:
         settings = Settings.load()
         if not settings.redis_url:
@@ -158,4 +154,8 @@ def default_app() -> Celery:
             settings = settings.model_copy(update={"redis_url": url})
     except ChordalError as error:
         sys.exit(f"Error: {error}")
+    if "flower.app" in sys.modules:
+        from chordal_workers import flower_rules
+
+        flower_rules.apply(settings)
     return create_app(settings)

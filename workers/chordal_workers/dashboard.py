@@ -5,12 +5,20 @@ import socket
 from pathlib import Path
 
 from chordal.core.errors import InvalidInput
+from chordal.interfaces.http import tokens
 from chordal.settings import Settings
 from chordal_workers.celery_app import create_app
 from chordal_workers.embedded.supervisor import Ready, Service
 from chordal_workers.redis_server import free_port
 
 PORT = 5555
+USER = "admin"
+
+
+def login(settings: Settings) -> str:
+    if os.environ.get("FLOWER_BASIC_AUTH") or os.environ.get("FLOWER_AUTH"):
+        return "with your own login"
+    return f"as {USER}, with the token in {tokens.own_token_file(settings)}"
 
 
 def choose_port(wanted: int | None) -> int:
@@ -31,9 +39,7 @@ def service(settings: Settings, port: int, log: Path) -> Service:
 
         from chordal_workers import flower_rules
 
-        flower_rules.apply()
-        # It would run ./flowerconfig.py, which a model may have written.
-        os.environ.setdefault("FLOWER_CONF", os.devnull)
+        flower_rules.apply(settings)
         app = create_app(settings)
         app.control.enable_events()  # Pools that were running before us don't send any yet.
         # The loop runs once Flower listens. Its event receiver gets a moment to subscribe.

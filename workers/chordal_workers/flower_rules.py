@@ -1,37 +1,34 @@
 """Flower's defaults for Chordal, however it is started. Its own options still override them."""
 
 import os
-from ipaddress import ip_address
 from typing import Any
 
-from flower.api.control import TaskRevoke
-from flower.api.workers import ListWorkers
+from flower import command
 from flower.views import BaseHandler
 
 from chordal import wire
+from chordal.interfaces.cli.output import say
+from chordal.interfaces.http import tokens
+from chordal.settings import Settings
+from chordal_workers import dashboard
 
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
-_stock_api = BaseHandler.unauthenticated_api.fget
+_stock_settings = command.extract_settings
 _stock_queues = BaseHandler.get_active_queue_names
 
 
-def apply() -> None:
-    os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")  # It has no login by default.
-    # With no login, Flower's Terminate and Refresh buttons need its whole API opened, to every web
-    # page too. That API can send chordal.approve, so only these two are opened, to its own pages.
-    for handler in (TaskRevoke, ListWorkers):
-        handler.unauthenticated_api = property(
-            lambda self: _stock_api(self) or _is_own(self.request)
-        )
+def apply(settings: Settings) -> None:
+    def extract_settings() -> None:
+        """Runs once Flower has read its options. It shows prompts, and its API can approve."""
+        if not (command.options.basic_auth or command.options.auth):
+            command.options.basic_auth = [f"{dashboard.USER}:{tokens.own_token(settings)}"]
+            say(f"Log in to Flower {dashboard.login(settings)}.")
+        _stock_settings()
+
+    os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
+    # It would run ./flowerconfig.py, which a model may have written.
+    os.environ.setdefault("FLOWER_CONF", os.devnull)
+    command.extract_settings = extract_settings
     BaseHandler.get_active_queue_names = _queues
-
-
-def _is_own(request: Any) -> bool:
-    return (
-        request.headers.get("Sec-Fetch-Site") == "same-origin"
-        and request.host_name in _LOOPBACK
-        and ip_address(request.remote_ip).is_loopback
-    )
 
 
 def _queues(handler: Any) -> list[str]:

@@ -106,7 +106,7 @@ def _greet(
     return write(
         "Chordal is ready. Ctrl-C stops it.\n\n"
         + address.directions(served)
-        + (f"  Flower   {flower}\n" if flower else "")
+        + (f"  Flower   {flower}, {dashboard.login(settings)}\n" if flower else "")
         + f"  Logs     {logs}\n\n"
         "From any Celery client:\n\n"
         "  from celery import Celery\n"
