@@ -7,13 +7,13 @@ Each repository has 200 files, 20 commits, 5 branches, 5 tags and a remote. Ever
 
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 CHORDAL = Path(sys.executable).with_name("chordal")
 RUNS = 5
@@ -57,26 +57,19 @@ def main(count: int) -> None:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("CHORDAL_")}
         environment["CHORDAL_HOME"] = f"{folder}/home"
 
-        def timed(*words: str) -> tuple[float, float, bytes]:
-            start, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
-            output = subprocess.check_output(
-                [CHORDAL, "fleet", *words], cwd=folder, env=environment
-            )
-            after = resource.getrusage(resource.RUSAGE_CHILDREN)
-            return time.monotonic() - start, sum(after[:2]) - sum(before[:2]), output
+        def timed(*words: str) -> tuple[float, Any]:
+            start, command = time.monotonic(), [CHORDAL, "fleet", *words, "--json"]
+            output = subprocess.check_output(command, cwd=folder, env=environment)
+            return time.monotonic() - start, json.loads(output)
 
-        seconds, _, output = timed("discover", "repos", "--json")
-        assert len(json.loads(output)["added"]) == count
+        seconds, found = timed("discover", "repos")
+        assert len(found["added"]) == count
         print(f"{count} repositories, {os.cpu_count()} cores\ndiscover  {seconds:.2f} s")
         for command in ("status", "scan"):
-            walls, cpus, outputs = zip(
-                *(timed(command, "--json") for _ in range(RUNS)), strict=True
-            )
-            found = json.loads(outputs[-1])
-            statuses = found["repositories"] if command == "scan" else found
-            assert sum(each["dirty"] for each in statuses) == -(-count // 10)
-            middle, cpu = statistics.median(walls), statistics.median(cpus)
-            print(f"{command:9} {middle:.2f} s, at most {max(walls):.2f} s; {cpu:.2f} s of CPU")
+            times, outputs = zip(*(timed(command) for _ in range(RUNS)), strict=True)
+            statuses = outputs[-1]["repositories"] if command == "scan" else outputs[-1]
+            assert sum(each["dirty"] for each in statuses) == len(range(0, count, 10))
+            print(f"{command:9} {statistics.median(times):.2f} s, at most {max(times):.2f} s")
 
 
 if __name__ == "__main__":
