@@ -18,9 +18,9 @@ def _sandbox():
 def command():
     """Runs the real `chordal fleet`. Returns its JSON or its text, and its stderr."""
 
-    def run(folder, *arguments, code=0, environment=None):
+    def run(folder, *arguments, code=0, environment=None, group="fleet"):
         done = subprocess.run(
-            [Path(sys.executable).with_name("chordal"), "fleet", *arguments],
+            [Path(sys.executable).with_name("chordal"), group, *arguments],
             cwd=folder,
             env=environment or os.environ | {"CHORDAL_HOME": str(folder.parent / "home")},
             stdin=subprocess.DEVNULL,

@@ -25,12 +25,15 @@ FLEET = {
     "free": {"autonomy": "proactive"},
     **{name: {} for name in ("asked", "untidy", "served", "worded")},
 }
+AGENTS = {"careful": {"policy": {"deny": ["fleet_release"]}}}
+# So that the top of an hour raises nothing in the middle of a test.
+OFF = {"fleet-scan": {"cron": "@hourly", "plan": {"capability": "fleet_scan"}, "enabled": False}}
 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     entries = {name: {"path": name, "test": CHECK} | entry for name, entry in FLEET.items()}
-    files = {"chordal.yaml": yaml.safe_dump({"fleet": entries})}
+    files = {"chordal.yaml": yaml.safe_dump({"fleet": entries, "agents": AGENTS, "schedules": OFF})}
     with Cluster(tmp_path_factory.mktemp("fleet"), files) as cluster:
 
         def make(name, files=None):
@@ -167,8 +170,14 @@ def test_a_detection_is_raised_once_and_no_unmerged_branch_is_lost(fleet):
     assert untidy("tag", "--points-at", idea).startswith("archive/idea-")
     fleet.client.cancel(first["failing_tests"][0])
     assert not scan()["failing_tests"][1] and scan(repeat=True)["failing_tests"][1]
-    names = {each.schedule.name for each in fleet.client.schedules()}
-    assert names == {"fleet-scan", "fleet-test", "fleet-clean"}
+    schedules = {each.schedule.name: each.schedule for each in fleet.client.schedules()}
+    untidy.commit({"other": ""}, on="other", date=LONG_AGO)
+    weekly = fleet.finish(fleet.client.submit_plan(schedules["fleet-clean"].plan))["1"]
+    assert [(each["text"], each["new"]) for each in weekly["detections"]] == [
+        ("idle for 30 days: other", True)
+    ]
+    with pytest.raises(TaskFailed, match="untidy"):
+        fleet.finish(fleet.client.submit_plan(schedules["fleet-test"].plan))
 
 
 def test_a_push_over_http_runs_nothing_of_the_repository_and_never_forces(fleet, tmp_path):
@@ -219,8 +228,19 @@ def test_plain_words_become_one_plan_for_a_command_and_for_an_agent(fleet, run):
     assert "worded:main, worded:v3.0" in run("scope", "do", "Ship topic as 3.0")
 
     reply = call("fleet_do", words="Ship topic as 3.0")
+    barred = fleet.cluster.run("Try it.", reply, agent="careful", capabilities=["fleet_do"])
+    assert "fleet_release is not allowed" in barred["output"]
     task_id = fleet.cluster.submit("See to it.", reply, capabilities=["fleet_do"])
     (hold,) = until(lambda: [h for h in fleet.client.holds() if "worded" in str(h.arguments)])
     fleet.client.approve(hold.id)
     assert "Released worded v3.0" in fleet.finish(task_id)
     assert worded("rev-parse", "v3.0^{}") == worded("rev-parse", "topic")
+
+
+def test_on_the_embedded_stack_a_release_needs_no_model(tmp_path, command):
+    repo = Repo.make(tmp_path / "project" / "one", {"a": ""})
+    project = repo.path.parent
+    (project / "chordal.yaml").write_text("fleet: {one: {path: one}}\npolicy: {allow: ['*']}\n")
+    held, _ = command(project, "release", "one", "1.0", "--json", code=3)
+    command(project, held["holds"][0]["id"], group="approve")
+    assert repo("tag") == "v1.0"

@@ -48,7 +48,7 @@ def discover(folder: Path, registry: Registry, sandbox: Sandbox) -> tuple[Entrie
             "test": state.test,
             "branch_model": _branch_model(state),
             "depends_on": sorted(needed - {name}),
-            "main": state.main not in state.branches and state.branch,
+            "main": state.branches and state.main not in state.branches and state.branch,
             "package": packages[name] != name and packages[name],
         }
         entries[name] = {key: value for key, value in entry.items() if value}

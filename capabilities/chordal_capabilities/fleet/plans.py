@@ -1,10 +1,11 @@
 """From what is asked for to a plan of steps."""
 
+import re
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from chordal import CallError, Plan, Record
 from chordal_capabilities.fleet.fleet import Fleet
@@ -13,9 +14,15 @@ from chordal_capabilities.fleet.releasing import Release
 
 HOLD_SECONDS = 30 * 60
 PLANNER = "fleet_planner"
-Version = Annotated[
-    str, Field(pattern=r"^v?[0-9]+(\.[0-9]+)*([-+.]?[A-Za-z0-9]+)*$", max_length=100)
-]
+
+
+def _version(text: str) -> str:
+    if not re.fullmatch(r"v?[0-9][A-Za-z0-9]*([-+.][A-Za-z0-9]+)*", text):
+        raise ValueError(f"expected a version such as 1.2.0 or 2.0.0-rc1, not {text!r}")
+    return text
+
+
+Version = Annotated[str, Field(max_length=100), AfterValidator(_version)]
 Step = dict[str, Any]
 
 
