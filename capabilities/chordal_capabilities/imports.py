@@ -42,8 +42,10 @@ def importable(paths: Collection[Path], project: Path, new: Container[Path] = ()
         names = [*parts[:-1], parts[-1].partition(".")[0]]
         if not parts[-1].endswith(_CODE) or not all(name.isidentifier() for name in names):
             return False
-        # Libraries try to import optional modules, so any new name may be picked up.
         top = path.relative_to(folder).parts[0].removesuffix(".py")
+        if names[1:] not in ([], ["__init__"]) and _loses_to_python(folder / top):
+            return False
+        # Libraries try to import optional modules, so any new name may be picked up.
         return names[0] in in_use(folder) or (folder in searched and is_unclaimed(folder, top))
 
     for path in paths:
@@ -65,10 +67,20 @@ def imported_places(root: Path, project: Path) -> list[Path]:
             name = path.name.casefold()
             if name.endswith(_METADATA) or (
                 name.partition(".")[0] in names
+                and not _loses_to_python(path)
                 and (name.endswith(_CODE) or any(_sources(folder, path.name)))
             ):
                 places.append(path)
     return places
+
+
+def _loses_to_python(folder: Path) -> bool:
+    """A folder such as `code` or `html` shadows the standard module only as a regular package."""
+    return (
+        folder.name in sys.stdlib_module_names
+        and not folder.is_symlink()
+        and not any(folder.glob("__init__.*"))
+    )
 
 
 def _searched() -> set[Path]:

@@ -223,7 +223,7 @@ def test_what_changes_the_rules_needs_approval(tools):
 def test_what_a_worker_could_import_needs_approval(tools, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(Path.cwd() / "venv"))
     assert_protected(tools, "venv/lib/a.pth", "pydantic.py", "json/__init__.py")
-    assert tools.ask("hello.py") is None
+    assert tools.ask("hello.py") is None and tools.ask("code/main.py") is None
 
     put("shop_tools.py", "import shop_rates\ndef f():\n    from shop_lazy import a")
     put("shop_rates.py")

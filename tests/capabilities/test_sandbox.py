@@ -243,6 +243,14 @@ def test_protected_paths_that_a_command_makes_are_set_aside(start, monkeypatch):
     assert tools.notes[0][0] == "set_aside"
 
 
+def test_scripts_are_ordinary_files_also_in_a_folder_named_as_a_standard_module(project):
+    put("code/main.py")
+    script = "echo 'print(1)' | tee new.py code/new.py >code/main.py; python new.py"
+    assert project("run_command", command=script) == "1\n"
+    assert "code/__init__.py" in project("run_command", command="touch code/__init__.py")
+    assert "edit_file" in project("run_command", command="sed -i s/a/b/ chordal.yaml")
+
+
 def test_git_changes_repositories_only_in_a_command_that_was_approved_for_it(project):
     require_sandbox("bubblewrap", "git")
     approved = project.call(approved_by="ops")

@@ -30,6 +30,8 @@ _HINTS = {
     "Read-only file system": "Protected paths and all outside the workspace are read-only to "
     "commands. For a protected file or `.git`, use write_file, edit_file, git_commit or "
     "git_checkout.",
+    "Device or resource busy": "A command can't replace, move or remove a protected or hidden "
+    "path, or a folder that holds one. For a protected file, use write_file or edit_file.",
     "unsupported file type": "Git can't read a hidden file here. Name the paths that you mean, or "
     "use git_status, git_diff or git_commit, which leave hidden files out.",
 }
