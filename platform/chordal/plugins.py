@@ -20,7 +20,7 @@ from chordal.core.schedule import Schedule
 from chordal.core.subagent import as_capability
 from chordal.importing import import_user_module
 from chordal.project import PLUGINS, Project
-from chordal.settings import Settings
+from chordal.settings import Settings, export
 
 if TYPE_CHECKING:
     from chordal.memory.service import Memory
@@ -68,6 +68,8 @@ class Setup:
             return self._portal
 
     def load(self) -> None:
+        for name in self.project.config.secrets:
+            export(name)
         for position, name in enumerate(self.project.config.capabilities):
             module = self._import(name, "capabilities", position)
             self.provide(f"module {name}", vars(module).values())

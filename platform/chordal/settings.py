@@ -123,6 +123,13 @@ def variables() -> dict[str, str]:
     return {name: value for source in sources for name, value in source.items() if value}
 
 
+def export(name: str) -> None:
+    """Put a variable from `.env` where the user's code looks for it."""
+    # Celery would take its own for settings of ours.
+    if not name.startswith("CELERY_") and (value := variable(name)):
+        os.environ[name] = value
+
+
 def withhold(name: str) -> None:
     """Hide a variable from libraries. The project file can still name it."""
     if name in os.environ:

@@ -52,3 +52,11 @@ def test_a_name_that_could_mean_an_agent_or_a_capability_is_refused(load):
     load(agents)
     with pytest.raises(InvalidInput, match=r"line 3.*both an agent and a capability"):
         load(agents + "  lead: {capabilities: [read_file]}")
+
+
+def test_a_module_finds_the_listed_secrets_of_the_env_file(load, monkeypatch):
+    monkeypatch.setenv("OWN_KEY", "")
+    put(".env", "OWN_KEY=from-the-file\nOWN_OTHER=unlisted")
+    put("own_tools.py", "import os\nseen = os.environ['OWN_KEY'], os.getenv('OWN_OTHER')")
+    load("capabilities: [own_tools]\nsecrets: [OWN_KEY]")
+    assert import_module("own_tools").seen == ("from-the-file", None)
