@@ -10,6 +10,8 @@ from pathlib import Path
 from secrets import token_hex
 from typing import BinaryIO
 
+from platformdirs import user_state_path
+
 from chordal import Call, CallError, Setup
 from chordal_capabilities.checkpoints import Changed, Checkpoints
 from chordal_capabilities.imports import could_be_imported
@@ -21,8 +23,18 @@ _MAX_PATH = 4096
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
 HIDDEN_NAME = re.compile(
     r"\.env.*|\.ssh|\.gnupg|\.aws|\.netrc|\.pgpass|\.pypirc|\.git-credentials"
+    r"|\.azure|\.kube|\.vault-token|.*\.(env|tfstate|tfstate\.backup)"
     r"|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|.*\.(pem|key|p8|p12|pfx|ppk|jks|keystore)",
     re.IGNORECASE | re.DOTALL,
+)
+# Under the user's home, for when Chordal is run there. A project's file of such a name is ordinary.
+_LOGINS = (
+    ".cache/huggingface/token",
+    ".cargo/credentials.toml",
+    ".config/gcloud",
+    ".config/gh",
+    ".docker/config.json",
+    ".npmrc",
 )
 # With what follows the header, so that code which merely mentions one stays readable.
 PRIVATE_KEY = re.compile(
@@ -181,6 +193,9 @@ class Workspace:
         settings = self._setup.settings
         folders = {self.root, self._setup.project.folder, Path.cwd()}
         places = [settings.home, *(file for folder in folders for file in folder.glob(".env*"))]
+        # Other projects' homes have the passwords with which to approve their calls.
+        logins = [user_state_path("chordal"), *(Path.home() / name for name in _LOGINS)]
+        places += [place for place in logins if self.root in _real(place).parents]
         if (url := settings.database_url or "").startswith("sqlite:///"):
             places += [Path(url.removeprefix("sqlite:///") + end) for end in ("", "-wal", "-shm")]
         # A workspace that was put inside the home is meant to be seen.

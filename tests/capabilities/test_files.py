@@ -207,6 +207,17 @@ def test_secrets_are_hidden_by_any_route(tools):
     assert tools.list("app") == "id_rsa.pub\nscan.txt"
 
 
+def test_logins_are_hidden_when_the_workspace_is_the_home_folder(tools, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    logins = [".config/gh/hosts.yml", ".npmrc", ".kube/config", "app/prod.env"]
+    for path in [*logins, ".local/state/chordal/other-1/api-token"]:
+        put(path)
+        assert_refused(tools, path, "is hidden")
+    put("app/.npmrc")
+    assert tools.list("app") == ".npmrc"
+
+
 def test_what_changes_the_rules_needs_approval(tools):
     tools.setup.protected.append(Path.cwd() / "skills")
     put("docs/skill.md")
