@@ -62,7 +62,7 @@ def _text(content: bytes) -> str:
 
 
 def _from_json(content: bytes, name: str) -> Request:
-    """Not by way of YAML, which refuses tabs and takes `1e3` for text."""
+    """Not by way of YAML, which is far slower and would take `NaN` for text."""
     try:
         data = json.loads(content, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
     except json.JSONDecodeError as error:
