@@ -60,4 +60,6 @@ def test_retrieval_shows_the_topics_that_a_request_needs(open_desk, tmp_path):
         (request,) = desk.turns(prompt)
     system = request["messages"][0]["content"]
     assert "comments.create" in system and system.count("\n## ") == 3
-    assert all(tool["function"]["name"].startswith("notion_") for tool in request["tools"])
+    names = {tool["function"]["name"] for tool in request["tools"]}
+    others = {name for name in names if not name.startswith("notion_help_")}
+    assert others == {"notion_read", "notion_write", "find_capabilities"}
