@@ -1,4 +1,4 @@
-"""From a row's values to those that a schema asks for. CSV cells are text, and nothing is guessed."""
+"""From a row's values to those of a schema. CSV cells are text, and nothing is guessed."""
 
 import math
 import re

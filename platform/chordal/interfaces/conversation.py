@@ -31,7 +31,7 @@ class Conversation:
             self.agent, self.pins = kept.get("agent", request.agent), kept.get("pins", [])
             self._model = model or kept.get("model")
 
-    def send(self, prompt: str) -> str:
+    def send(self, prompt: str, stream: bool) -> str:
         kept = {"agent": self.agent, "pins": self.pins, "model": self._model}
         system = [workspace.pinned(self._client, self.pins, self._tenant), *self._notes]
         task_id = self._client.submit(
@@ -42,7 +42,7 @@ class Conversation:
             conversation=self.name,
             system="\n\n".join(filter(None, system)) or None,
             context={"chat": kept},
-            stream=True,
+            stream=stream,
         )
         self._tasks.append(task_id)
         return task_id

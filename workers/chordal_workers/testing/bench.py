@@ -8,10 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import yaml
-
 from chordal.core.policy import Policy
-from chordal.documents import Document
+from chordal.documents import Document, dump
 from chordal.project import Project
 from chordal.settings import PROJECT_FILE, Settings
 from chordal_workers.testing.clock import Clock
@@ -41,18 +39,21 @@ class Bench(Cluster):
                     (copy.parent / path.name).symlink_to(path)
         paths = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
         own = {"CHORDAL_CONFIG": str(copy), "PYTHONPATH": paths}
-        super().__init__(folder, files, **own | (env or {}))
+        super().__init__(folder, files, **own)
+        for name, value in (env or {}).items():
+            self.environment[name] = value.replace("{redis_url}", self.redis.url)
         named = [each if isinstance(each, str) else each.__name__ for each in capabilities]
         data["capabilities"] = [*dict.fromkeys([*(data.get("capabilities") or ()), *named])]
         data["models"] = self._scripted(data)
         data.pop("notifications", None)  # A test must page nobody.
-        copy.write_text(yaml.safe_dump(data, sort_keys=False))
+        copy.write_text(dump(data))
         self._default = self.model.default
 
     def _scripted(self, data: dict[str, Any]) -> dict[str, Any]:
         agents = (data.get("agents") or {}).values()
         local = [name for each in agents if (name := each.get("model") or "").startswith("local")]
-        entries = {name: {} for name in local} | (data.get("models") or {})
+        entries: dict[str, Any] = {name: {} for name in local}
+        entries |= data.get("models") or {}
         here = {"base_url": self.model.url, "api_key_env": "OPENAI_API_KEY"}
         return {name: entry | here for name, entry in entries.items()}
 

@@ -64,7 +64,7 @@ class Clock:
             self._ahead, left = self._ahead + step, left - step
             for schedule, due in times:
                 if due <= self.now:
-                    schedules.fire(self._stores, self._policy, schedule, due)
+                    schedules.fire(self._stores, self._policy, schedule, due, due)
 
     def _settle(self) -> float:
         """Let the workers catch up. Returns the seconds until the next thing is due."""

@@ -63,7 +63,7 @@ def chat(
                 if word.startswith("/") and word[1:].isalpha():  # Not a path such as /etc/hosts.
                     _command(client, talk, word, rest.strip())
                 elif line:
-                    _follow(client, talk.send(line), json)
+                    _follow(client, talk.send(line, sys.stdout.isatty() and not json), json)
             except ChordalError as error:
                 say(f"Error: {error}", "red")
             except KeyboardInterrupt:
@@ -113,7 +113,7 @@ def _follow(client: Client, task_id: str, json: bool) -> None:
     if outcome.state != "succeeded":
         if json:
             emit({"id": task_id, "state": outcome.state, "error": outcome.error})
-        return say(f"The task {outcome.state}: {outcome.error}", "red")
+        return say(str(outcome.error), "red")
     emit(outcome.result(task_id)) if json else follower.print_answer(outcome.output)
     return say(f"task {task_id[:8]}, {wording.spent(outcome.usage)}", "dim")
 

@@ -1,0 +1,2 @@
+agents:
+  writer: {description: Writes files., system: You write., capabilities: [write_file]}
