@@ -19,6 +19,7 @@ def test_feedback_and_notes_reach_followers_and_statistics(archive):
         (row,) = stats(archive.database, StatsFilter(by=by, tenant="t"))
         assert (row.count, row.success_rate, row.tokens) == (2, rate, 662)
     assert memories.prune(1, "t", failed=True) == (1, 0)
-    assert memories.prune(1, None, failed=False) == (1, 1)
+    assert memories.prune(1, None, failed=False) == (0, 0)
+    assert memories.prune(1, None, failed=False, all_tenants=True) == (1, 1)
     assert not memories.experiences("t", 10) and not memories.notes("t", 10)
     assert [c.memory for c in memories.note_changes(before, memories.head()[1], 10)] == [None]

@@ -121,11 +121,13 @@ class Memories:
             self._drop_notes(_NOTE.id == id) or self._mark({"forgotten": True}, _TASK.id == id)
         )
 
-    def prune(self, days: float, tenant: str | None, failed: bool) -> tuple[int, int]:
-        """Forget old tasks and notes, of one tenant or all. Returns how many of each."""
+    def prune(
+        self, days: float, tenant: str | None, failed: bool, all_tenants: bool = False
+    ) -> tuple[int, int]:
+        """Forget old tasks and notes. Returns how many of each."""
         before = time.time() - days * 86400
         old_tasks, old_notes = [_TASK.created < before, _REMEMBERED], [_NOTE.created < before]
-        if tenant is not None:
+        if not all_tenants:
             old_tasks.append(_owner(_TASK.tenant, tenant))
             old_notes.append(_owner(_NOTE.tenant, tenant))
         if failed:

@@ -50,7 +50,7 @@ def _check(**fields: Any) -> None:
 
 class Memory:
     """Safe for threads. It loads the embedding model and follows the archive only from the first
-    search on. Wherever it finds something, no `tenant` means the tasks that have none."""
+    search on. Throughout, no `tenant` means the tasks that have none."""
 
     def __init__(
         self,
@@ -195,10 +195,18 @@ class Memory:
         if not self._memories.forget(id):
             raise NotFound(f"No note or archived task has the id {id!r}.")
 
-    def prune(self, days: float, tenant: str | None = None, failed: bool = False) -> dict[str, int]:
-        """Forget what is older than this, of one tenant or all. `failed`: only failed tasks."""
+    def prune(
+        self,
+        days: float,
+        tenant: str | None = None,
+        failed: bool = False,
+        all_tenants: bool = False,
+    ) -> dict[str, int]:
+        """Forget what is older than this. `failed`: only failed tasks."""
         _check(days=days, tenant=tenant)
-        tasks, notes = self._memories.prune(days, tenant, failed)
+        if tenant and all_tenants:
+            raise InvalidInput("Name one tenant or ask for all, not both.")
+        tasks, notes = self._memories.prune(days, tenant, failed, all_tenants)
         return {"tasks": tasks, "notes": notes}
 
     def erase(self, tenant: str) -> int:

@@ -9,7 +9,7 @@ import typer
 from chordal.client import Client
 from chordal.core.memory import Note, Recollection
 from chordal.interfaces.cli.listing import Limit
-from chordal.interfaces.cli.options import By, TaskId, Tenant, text
+from chordal.interfaces.cli.options import By, TaskId, text
 from chordal.interfaces.cli.output import Json, count, emit, say, table, write
 from chordal.interfaces.cli.session import connect
 from chordal.interfaces.cli.show import find_task
@@ -54,13 +54,14 @@ def forget(
 @app.command()
 def prune(
     days: Annotated[float, typer.Option(metavar="N", help="Forget what is older than this.")],
-    tenant: Tenant = None,
+    tenant: Within = None,
+    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="Of every tenant.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="Only failed tasks.")] = False,
     json: Json = False,
 ) -> None:
     """Forget old tasks and notes. The tasks stay in the archive."""
     with connect() as client:
-        gone = client.memory.prune(days, tenant, failed)
+        gone = client.memory.prune(days, tenant, failed, all_tenants)
     if json:
         return emit(gone)
     return write(f"Forgot {count(gone['tasks'], 'task')} and {count(gone['notes'], 'note')}.")
