@@ -32,6 +32,16 @@ def test_failures_are_grouped_by_cause(chordal):
     assert report.scores == {"exact": 1 / 7}
 
 
+def test_an_expected_value_that_no_answer_could_match_is_a_bad_row(chordal, unique):
+    chordal.model.script(unique, says("bug"))
+    expected = [{"label": "bug"}, {"lable": "bug"}, {"label": ["bug"]}]
+    rows = [{"ticket": unique, "expected": each} for each in expected]
+    report = evaluate(chordal.client, rows, agent="triage")
+    misspelt, mistyped = report.failures["bad row"].examples
+    assert "'lable' was unexpected" in misspelt.detail and "label: " in mistyped.detail
+    assert report.passed == len(chordal.model.seen(unique)) == 1
+
+
 def test_each_metric_tells_near_from_far(chordal, tmp_path):
     answers = {"one": "The parcel was lost", "two": "Your package went missing", "three": "Blue"}
     for ticket, answer in answers.items():

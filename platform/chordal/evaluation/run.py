@@ -15,7 +15,6 @@ from chordal.batch.rows import Row, Source, read
 from chordal.batch.runner import WINDOW, Pace, Runner, Tally
 from chordal.batch.sheet import Sheet
 from chordal.client import Client
-from chordal.core.binding import team_of
 from chordal.core.errors import InvalidInput, NotFound
 from chordal.core.progress import Progress
 from chordal.core.task import MAX_REQUEST_BYTES
@@ -86,8 +85,7 @@ def evaluate(
     """With `out`, every case is written there, and running it again reuses the answers."""
     pace, job = Pace(concurrency, max_cost, wait, on_progress), Job.of(client, agent, fields)
     catalog, sheet = client.catalog(), Sheet(out, dataset) if out else None
-    team = (job.agent, *team_of(job.agent, catalog))
-    data = Dataset(job, [each.output for each in team if each.output])
+    data = Dataset(job, catalog)
     with ExitStack() as cleanup:
         chosen = resolve(client, metrics, cleanup)
         scratch = Path(cleanup.enter_context(TemporaryDirectory()))
@@ -133,8 +131,10 @@ def _prepared(
     usable, first = False, None
     for row in read(source, data.columns):
         try:
-            if not row.problem and data.expected(row) is None and compares:
-                raise ValueError(f"it has no expected value, under {' or '.join(data.names)}")
+            if not row.problem:
+                expected = data.expected(row)
+                if compares:  # The judge or the user's function may take it for a rubric.
+                    data.check(expected)
         except ValueError as error:
             row = replace(row, problem=str(error))
         row, own = job.prepare(row)
