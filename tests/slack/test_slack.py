@@ -12,7 +12,7 @@ AT = f"<@{BOT}>"
 FILES = samples.FILES | {
     "chordal.yaml": """
 capabilities: [sample_tools]
-agents: {desk: {capabilities: [refund, ask_user]}}
+agents: {desk: {capabilities: [refund, ask_user, clerk]}, clerk: {capabilities: [refund]}}
 policy: {approvers: {refund: [UOPS]}}
 slack: {users: [UOPS, UDEV], agent: desk}
 notifications:
@@ -122,6 +122,15 @@ def test_replies_decide_and_a_redelivered_yes_does_not_approve_the_next(cluster,
     (task,) = tasks_in(cluster, thread)
     decisions = [*map(str, cluster.client.task(task.id).decisions.values())]
     assert decisions == ["approved by UOPS", "denied by UDEV: too much", "answered by UDEV"]
+
+
+def test_a_subtasks_hold_is_asked_in_its_parents_thread(cluster, slack, unique):
+    part = cluster.model.script(f"part-{unique[1:]}", REFUND)
+    cluster.model.script(unique, call("clerk", prompt=part))
+    thread = slack.write("UOPS", f"{AT} {unique}")
+    assert "refund needs approval" in text_of(asked(cluster, slack, thread))
+    slack.write("UOPS", "yes", thread)
+    assert text_of(slack.thread(thread, 2)[1]) == "refunded 5 for A1"
 
 
 @pytest.mark.parametrize(

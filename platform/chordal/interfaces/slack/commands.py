@@ -41,19 +41,10 @@ class Commands:
         """What runs, and what waits for a person."""
         if words:
             return None
-        status = client.status()
-        lines = [
-            count(status["unfinished"], "unfinished task"),
-            count(status["holds"], "open hold"),
-        ]
-        for name, queue in status["queues"].items():
-            workers = count(queue["workers"], "worker")
-            lines.append(
-                f"`{name}`: {queue['queued']} queued, {queue['running']} running, {workers}"
-            )
+        lines = [] if self._tenant else _load(client)  # The load is that of every tenant.
         for hold in client.holds(tenant=self._tenant, limit=10):
             lines.append(f"• `{hold.id}` {hold.kind}: {brief(hold.capability or hold.reason, 80)}")
-        return "\n".join(lines)
+        return "\n".join(lines) or "Nothing is held."
 
     def memory(self, words: list[str], client: Client, by: str) -> str | None:
         """Notes and past tasks: the latest, or those like the words after it."""
@@ -91,3 +82,12 @@ class Commands:
             summaries = [(getdoc(command) or "").partition("\n")[0] for command in commands]
             lines.append(f"`{name}`: {' '.join(summaries)}")
         return "\n".join(lines)
+
+
+def _load(client: Client) -> list[str]:
+    status = client.status()
+    lines = [count(status["unfinished"], "unfinished task"), count(status["holds"], "open hold")]
+    for name, queue in status["queues"].items():
+        workers = count(queue["workers"], "worker")
+        lines.append(f"`{name}`: {queue['queued']} queued, {queue['running']} running, {workers}")
+    return lines

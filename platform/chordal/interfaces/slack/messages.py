@@ -74,7 +74,8 @@ def of_hold(hold: Hold, decision: Decision | None = None) -> list[Block]:
         "question": "A question",
         "interrupted": f"{what} was interrupted, and its outcome is unknown",
     }[hold.kind]
-    blocks = [section(f"*{escape(title)}* (hold `{hold.id}`)")]
+    whose = f", tenant {escape(brief(hold.tenant, 200))}" if hold.tenant else ""
+    blocks = [section(f"*{escape(title)}* (hold `{hold.id}`{whose})")]
     blocks += prose(hold.reason, "See `chordal holds`.", 3 if hold.kind == "question" else 1)
     if hold.kind == "question":
         details = [f"- {choice}" for choice in hold.choices]
