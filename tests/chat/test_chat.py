@@ -79,3 +79,6 @@ def test_a_conversation(chordal, terminal):
     (request,) = until(lambda: model.seen("Again"))
     assert all(text in str(request) for text in ("Write tersely.", "Saved.", "You write."))
     terminal.say("/auto", "auto>")
+    model.script("Choose", "Chosen.")
+    terminal.say("Choose", "Chosen.")
+    assert all(text in str(model.seen("Choose")) for text in ("You write.", "Again"))

@@ -28,6 +28,16 @@ def test_a_held_task_outlives_its_stack_and_carries_on_once_approved(shell):
     assert not shell.processes()
 
 
+def test_approving_a_subtasks_hold_carries_its_parent_on_too(shell):
+    agents = "agents: {lead: {capabilities: [scribe]}, scribe: {capabilities: [write_file]}}"
+    (shell.project / "chordal.yaml").write_text(agents)
+    shell.model.script("delegate", call("scribe", prompt="save"), "All done.")
+    shell.model.script("save", call("write_file", path="a.txt", content="mine"), "Saved.")
+    out, _ = shell("run", "delegate", "-a", "lead", "--tenant", "acme", code=3)
+    assert 'write_file needs approval (tenant "acme")' in out
+    assert shell("approve", out.split()[-1])[0] == "All done.\n"
+
+
 def test_commands_that_start_together_share_a_stack_that_ends_when_they_are_killed(shell):
     release = threading.Event()
     shell.model.default = lambda _: release.wait() and "late"

@@ -16,21 +16,25 @@ from chordal.batch.runner import WINDOW, Tally
 from chordal.client import Client, check_model
 from chordal.interfaces import standing
 from chordal.interfaces.cli.app import Exit
-from chordal.interfaces.cli.options import json_object, text
+from chordal.interfaces.cli.options import (
+    AgentName,
+    Context,
+    Model,
+    Owner,
+    Quiet,
+    json_object,
+    text,
+)
 from chordal.interfaces.cli.output import Json, count, emit, say, write
+from chordal.interfaces.cli.session import warn_of_missing_workers
 from chordal.settings import Settings
 
 LINE_SECONDS = 10
 """How often progress is printed where there is no terminal for a bar."""
 
-AgentName = Annotated[str | None, text("NAME", "The agent.", "--agent", "-a")]
-Model = Annotated[str | None, text("NAME", "The model.", "--model", "-m")]
-Owner = Annotated[str | None, text("NAME", "Whose tasks they are.")]
-Context = Annotated[str | None, text("JSON", "Trusted values for capabilities.")]
 MaxCost = Annotated[float | None, text("USD", "The most to spend, with earlier runs.")]
 Concurrency = Annotated[int, typer.Option(metavar="N", help="The most rows in flight.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for holds to be decided.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 
 def batch(
@@ -80,10 +84,9 @@ def connect(agent: str | None, model: str | None) -> Iterator[Client]:
     fleeting = standing.is_fleeting(settings)
     with Client(settings) as client:
         found = client.catalog().agent(agent)
-        if fleeting and found.evaluator in ("tools", "plan") and (model or found.model) != "auto":
+        if fleeting and found.uses_model:
             check_model(settings, model or found.model)  # Or every row would fail alike.
-        if settings.redis_url and not client.status()["queues"][wire.TASKS]["workers"]:
-            say(f"Waiting for a worker on {wire.TASKS}. Ctrl-C gives up.", "yellow")
+        warn_of_missing_workers(client, wire.TASKS)
         yield client
 
 

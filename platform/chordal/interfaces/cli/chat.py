@@ -14,9 +14,9 @@ from chordal.core.handoff import AUTO
 from chordal.interfaces import standing
 from chordal.interfaces.cli import wording
 from chordal.interfaces.cli.app import Exit
-from chordal.interfaces.cli.following import Follower, print_holds
+from chordal.interfaces.cli.following import Follower
 from chordal.interfaces.cli.markdown import MarkdownFollower
-from chordal.interfaces.cli.options import text
+from chordal.interfaces.cli.options import AgentName, Model, Owner, text
 from chordal.interfaces.cli.output import Json, brief, emit, printable, say
 from chordal.interfaces.cli.prompts import at_terminal
 from chordal.interfaces.conversation import Conversation, latest
@@ -34,11 +34,11 @@ COMMANDS = {
 
 
 def chat(
-    agent: Annotated[str | None, text("NAME", "The agent.", "--agent", "-a")] = None,
-    model: Annotated[str | None, text("NAME", "The model.", "--model", "-m")] = None,
+    agent: AgentName = None,
+    model: Model = None,
     conversation: Annotated[str | None, text("NAME", "Start or resume this one.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Resume your last chat.")] = False,
-    tenant: Annotated[str | None, text("NAME", "Whose conversation it is.")] = None,
+    tenant: Owner = None,
     json: Json = False,
 ) -> None:
     """Hold a conversation in the terminal. /help lists its commands."""
@@ -107,8 +107,7 @@ def _follow(client: Client, task_id: str, json: bool) -> None:
     except KeyboardInterrupt:
         return say(f"\nThe task is {client.cancel(task_id)}.", "yellow")
     if not (outcome := progress.outcome):  # A further message would only wait behind it.
-        facts = {"id": task_id, "state": progress.state, "holds": progress.open_holds}
-        emit(facts) if json else print_holds(progress)
+        emit(follower.standing(progress)) if json else follower.print_holds(progress)
         raise typer.Exit(Exit.HELD)
     if outcome.state != "succeeded":
         if json:

@@ -12,7 +12,7 @@ from chordal.core.progress import Progress
 from chordal.core.task import State
 from chordal.interfaces import standing
 from chordal.interfaces.cli import wording
-from chordal.interfaces.cli.following import Follower, print_holds
+from chordal.interfaces.cli.following import Follower
 from chordal.interfaces.cli.options import By, TaskId, json_object, text
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.cli.session import connect
@@ -70,16 +70,16 @@ def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **detail
         if not stay:
             return emit(decision) if json else write(told)
         say(told)
-        follower = Follower(client, hold.task_id, json)
+        follower = Follower(client, _submitted(client, hold.task_id), json)
         try:
             progress = follower.follow(ask=False, replay=False)
         except KeyboardInterrupt:
             say("\nThe decision stands. The task goes on when workers next run.", "yellow")
             raise
         if json:
-            return emit(decision.plain() | {"task": _standing(progress)})
+            return emit(decision.plain() | {"task": follower.standing(progress)})
         if not progress.outcome:
-            return print_holds(progress)
+            return follower.print_holds(progress)
         if progress.outcome.error:
             return say(f"The task {progress.state}: {progress.outcome.error}", "red")
         return follower.print_answer(progress.outcome.output)
@@ -100,6 +100,7 @@ def _start_workers(client: Client, progress: Progress, stack: ExitStack) -> None
         stack.enter_context(connect(workers=True))
 
 
-def _standing(progress: Progress) -> dict[str, Any]:
-    ending = progress.outcome.plain() if progress.outcome else {"holds": progress.open_holds}
-    return {"id": progress.task.id, "state": progress.state} | ending
+def _submitted(client: Client, task_id: str) -> str:
+    """The task that a person waits for. Staying only for a subtask would strand its parent."""
+    parent = client.task(task_id).task.parent
+    return _submitted(client, parent.id) if parent else task_id

@@ -10,7 +10,15 @@ from chordal.batch.runner import WINDOW
 from chordal.evaluation.run import Evaluation, evaluate
 from chordal.interfaces.cli import batch
 from chordal.interfaces.cli.app import Exit
-from chordal.interfaces.cli.options import json_object, text
+from chordal.interfaces.cli.options import (
+    AgentName,
+    Context,
+    Model,
+    Owner,
+    Quiet,
+    json_object,
+    text,
+)
 from chordal.interfaces.cli.output import Json, as_json, brief, count, emit, say, table, write
 
 _METRICS = "exact (the default), fuzzy, semantic, judge or module:function, with =MARK if you like."
@@ -18,20 +26,20 @@ _METRICS = "exact (the default), fuzzy, semantic, judge or module:function, with
 
 def agent(
     dataset: Annotated[Path, typer.Argument(help="A CSV or JSON Lines file of cases.")],
-    agent: batch.AgentName = None,
+    agent: AgentName = None,
     metric: Annotated[list[str] | None, text("NAME", f"{_METRICS} Repeatable.")] = None,
     judge_model: Annotated[str | None, text("NAME", "The model that judges.")] = None,
     min_pass: Annotated[
         float, typer.Option(min=0, max=1, metavar="SHARE", help="Exit with 1 if fewer pass.")
     ] = 0,
     out: Annotated[Path | None, text("FILE", "Write every case here.", "--out", "-o")] = None,
-    model: batch.Model = None,
-    tenant: batch.Owner = None,
-    context: batch.Context = None,
+    model: Model = None,
+    tenant: Owner = None,
+    context: Context = None,
     max_cost: batch.MaxCost = None,
     concurrency: batch.Concurrency = WINDOW,
     wait: batch.Wait = False,
-    quiet: batch.Quiet = False,
+    quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Score an agent on a dataset, and group its failures by cause."""

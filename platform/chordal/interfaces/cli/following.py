@@ -42,7 +42,7 @@ class Follower:
             threading.Thread(target=self._listen, args=(len(progress.events),), daemon=True).start()
         self._warn_if_unserved()
         while not progress.outcome:
-            if self._events.empty() and (holds := self.holds(progress)):
+            if self._events.empty() and (holds := self._holds(progress)):
                 ask = ask and self._ask(holds)
                 if not (ask or wait) and self._is_stuck(progress):
                     break
@@ -51,7 +51,7 @@ class Follower:
                 progress.extend([event] * (event.type != journal.TEXT))
         return progress
 
-    def holds(self, progress: Progress) -> list[Hold]:
+    def _holds(self, progress: Progress) -> list[Hold]:
         """A subtask's holds are not in this task's journal, but it waits for them all the same."""
         if progress.open_subtasks:
             return self._client.holds(task_id=self._task_id)
@@ -138,8 +138,13 @@ class Follower:
         if not (self._stream is write and output and output == self._last_reply):
             write(as_text(output))
 
+    def print_holds(self, progress: Progress) -> None:
+        for hold in self._holds(progress):
+            write(f"{wording.explain(hold)}\n  {wording.ways(hold)}")
+        say(f"Task {self._task_id} is held. It carries on once decided.", "yellow")
 
-def print_holds(progress: Progress, holds: list[Hold] | None = None) -> None:
-    for hold in holds or progress.open_holds:
-        write(f"{wording.explain(hold)}\n  {wording.ways(hold)}")
-    say(f"Task {progress.task.id} is held. It carries on once decided.", "yellow")
+    def standing(self, progress: Progress) -> dict[str, Any]:
+        """Where `follow` left the task, for `--json`."""
+        if progress.outcome:
+            return {"id": self._task_id} | progress.outcome.plain()
+        return {"id": self._task_id, "state": "held", "holds": self._holds(progress)}

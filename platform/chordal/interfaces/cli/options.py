@@ -14,6 +14,11 @@ def text(metavar: str, help: str, *names: str) -> Any:
 
 By = Annotated[str | None, text("NAME", "Who goes on record. By default, your login name.")]
 Tenant = Annotated[str | None, text("NAME", "Only this tenant's.")]
+Owner = Annotated[str | None, text("NAME", "The tenant whose work it is.")]
+AgentName = Annotated[str | None, text("NAME", "The agent.", "--agent", "-a")]
+Model = Annotated[str | None, text("NAME", "The model. `local` needs no key.", "--model", "-m")]
+Context = Annotated[str | None, text("JSON", "Trusted values for capabilities.")]
+Key = Annotated[str | None, text("KEY", "A repeat gets the first result.")]
 Wait = Annotated[
     bool, typer.Option("--wait", help="With no terminal, wait for holds to be decided.")
 ]

@@ -7,15 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from chordal.client import Client
-from chordal.core.errors import InvalidInput
 from chordal.core.plan import Plan
 from chordal.core.task import MAX_REQUEST_BYTES
 from chordal.documents import Document
-from chordal.interfaces import standing
-from chordal.interfaces.cli.options import Detach, Quiet, Wait, json_object, text
+from chordal.interfaces.cli.options import Context, Detach, Key, Owner, Quiet, Wait, json_object
 from chordal.interfaces.cli.output import Json, emit, write
-from chordal.interfaces.cli.run import attend
-from chordal.settings import Settings
+from chordal.interfaces.cli.run import attend, load_settings
 
 _FATES = {"allow": "It would run unasked.", "ask": "It would be held: ", "deny": "It is refused: "}
 
@@ -25,9 +22,9 @@ def plan(
     scope: Annotated[
         bool, typer.Option("--scope", help="Show its blast radius, and run nothing.")
     ] = False,
-    tenant: Annotated[str | None, text("NAME", "Whose task it is.")] = None,
-    context: Annotated[str | None, text("JSON", "Trusted values for capabilities.")] = None,
-    idempotency_key: Annotated[str | None, text("KEY", "A repeat gets the first result.")] = None,
+    tenant: Owner = None,
+    context: Context = None,
+    idempotency_key: Key = None,
     wait: Wait = False,
     detach: Detach = False,
     quiet: Quiet = False,
@@ -40,10 +37,7 @@ def plan(
         document = Document.read(Path(file))
     given = document.validate(Plan, document.data)
     fields: dict[str, Any] = {"tenant": tenant, "context": json_object(context, "--context") or {}}
-    settings = Settings.load()
-    if detach and standing.is_fleeting(settings):
-        raise InvalidInput("With --detach nothing would run the plan. Start `chordal up` first.")
-    with Client(settings) as client:
+    with Client(load_settings(detach)) as client:
         if scope:
             radius = client.scope(given, **fields)
             fate = f"{_FATES[radius.action]}{radius.reason}"

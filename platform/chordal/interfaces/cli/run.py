@@ -1,7 +1,7 @@
 """`chordal run`."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,8 +12,19 @@ from chordal.core.model import LOCAL_NOTICE
 from chordal.core.task import MAX_REQUEST_BYTES, Request
 from chordal.interfaces import standing
 from chordal.interfaces.cli.app import Exit
-from chordal.interfaces.cli.following import Follower, print_holds
-from chordal.interfaces.cli.options import Detach, Quiet, Wait, json_object, text
+from chordal.interfaces.cli.following import Follower
+from chordal.interfaces.cli.options import (
+    AgentName,
+    Context,
+    Detach,
+    Key,
+    Model,
+    Owner,
+    Quiet,
+    Wait,
+    json_object,
+    text,
+)
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.cli.prompts import at_terminal
 from chordal.settings import Settings
@@ -21,10 +32,8 @@ from chordal.settings import Settings
 
 def run(
     prompt: Annotated[str | None, typer.Argument(help="What to do. `-` reads stdin.")] = None,
-    model: Annotated[
-        str | None, text("NAME", "The model. `local` needs no key.", "--model", "-m")
-    ] = None,
-    agent: Annotated[str | None, text("NAME", "The agent.", "--agent", "-a")] = None,
+    model: Model = None,
+    agent: AgentName = None,
     input: Annotated[str | None, text("JSON", "The agent's typed input.")] = None,
     system: Annotated[str | None, text("TEXT", "A system message.")] = None,
     capabilities: Annotated[
@@ -36,15 +45,15 @@ def run(
     search: Annotated[
         int | None, text("N", "Retrieve this many more: 5 if none is named, else 0.")
     ] = None,
-    tenant: Annotated[str | None, text("NAME", "Whose task it is.")] = None,
-    context: Annotated[str | None, text("JSON", "Trusted values for capabilities.")] = None,
+    tenant: Owner = None,
+    context: Context = None,
     conversation: Annotated[
         str | None, text("NAME", "Tasks that share it share a history.")
     ] = None,
     require_approval: Annotated[
         bool, typer.Option("--require-approval", help="Hold the task before it starts.")
     ] = False,
-    idempotency_key: Annotated[str | None, text("KEY", "A repeat gets the first result.")] = None,
+    idempotency_key: Key = None,
     max_turns: Annotated[int | None, text("N", "The limit on turns.")] = None,
     max_tokens: Annotated[int | None, text("N", "The limit on tokens.")] = None,
     max_cost: Annotated[float | None, text("USD", "The limit on cost.")] = None,
@@ -77,10 +86,8 @@ def run(
         "limits": limits,
     }
     request = Request.parse(fields, "The task")
-    settings = Settings.load()
+    settings = load_settings(detach)
     fleeting = standing.is_fleeting(settings)  # Then the workers have this command's settings.
-    if fleeting and detach:
-        raise InvalidInput("With --detach nothing would run the task. Start `chordal up` first.")
     if fleeting and (model or not (agent or settings.project_file.exists())):
         check_model(settings, model)  # No agent has a say, so this needn't wait for the catalog.
     with Client(settings) as client:
@@ -95,6 +102,13 @@ def run(
         if detach:
             return emit({"id": task_id}) if json else write(task_id)
         return attend(client, task_id, wait, quiet, json)
+
+
+def load_settings(detach: bool) -> Settings:
+    settings = Settings.load()
+    if detach and standing.is_fleeting(settings):
+        raise InvalidInput("With --detach nothing would run the task. Start `chordal up` first.")
+    return settings
 
 
 def attend(client: Client, task_id: str, wait: bool, quiet: bool, json: bool) -> None:
@@ -129,15 +143,12 @@ def _introduce(client: Client, task_id: str, quiet: bool) -> None:
 
 def _stay(follower: Follower, wait: bool, json: bool) -> None:
     progress = follower.follow(ask=at_terminal(), wait=wait)
-    facts: dict[str, Any] = {"id": progress.task.id, "state": progress.state}
     if not progress.outcome:
-        holds = follower.holds(progress)
-        facts |= {"state": "held", "holds": holds}
-        emit(facts) if json else print_holds(progress, holds)
+        emit(follower.standing(progress)) if json else follower.print_holds(progress)
         raise typer.Exit(Exit.HELD)
     try:
         result = progress.outcome.result(progress.task.id)
     except ChordalError as error:
-        vars(error)["facts"] = facts
+        vars(error)["facts"] = {"id": progress.task.id, "state": progress.state}
         raise
     emit(result) if json else follower.print_answer(result["output"])

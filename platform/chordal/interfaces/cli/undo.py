@@ -10,7 +10,7 @@ from chordal.interfaces import workspace
 from chordal.interfaces.cli.app import Exit
 from chordal.interfaces.cli.options import By, TaskId
 from chordal.interfaces.cli.output import Json, emit, say, write
-from chordal.interfaces.cli.session import connect
+from chordal.interfaces.cli.session import connect, warn_of_missing_workers
 from chordal.interfaces.cli.show import find_task
 
 
@@ -25,10 +25,7 @@ def undo(
     """Restore the files that a task changed, and remove those that it made."""
     with connect(workers=True) as client:
         task_id = find_task(client, task)
-        queues = client.status()["queues"] if client.settings.redis_url else {}
-        for name in (wire.TASKS, wire.CAPABILITIES, wire.APPROVALS):
-            if queues and not queues[name]["workers"]:
-                say(f"Waiting for a worker on {name}. Ctrl-C gives up.", "yellow")
+        warn_of_missing_workers(client, wire.TASKS, wire.CAPABILITIES, wire.APPROVALS)
         if dry_run:
             report = workspace.preview_undo(client, task_id)
             return emit({"report": report}) if json else write(report)

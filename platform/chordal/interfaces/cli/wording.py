@@ -73,12 +73,13 @@ def decided(decision: Decision) -> str:
 
 def explain(hold: Hold) -> str:
     """All that a person needs to decide. Nothing is cut, since what is hidden gets approved too."""
+    whose = f" (tenant {as_json(hold.tenant)})" if hold.tenant else ""
     if hold.kind == "question":
         choices = [f"  {number}. {choice}" for number, choice in enumerate(hold.choices, 1)]
-        return "\n".join([f"Question {hold.id}:", _quoted(hold.reason), *choices])
+        return "\n".join([f"Question {hold.id}{whose}:", _quoted(hold.reason), *choices])
     what = "was interrupted" if hold.kind == "interrupted" else "needs approval"
     whole = "the plan" if hold.radius else "the task"
-    lines = [f"Hold {hold.id}: {hold.capability or whole} {what}"]
+    lines = [f"Hold {hold.id}: {hold.capability or whole} {what}{whose}"]
     lines.append(_quoted(f"Why: {hold.reason}"))
     for name, value in hold.arguments.items():
         text = as_text(value)
