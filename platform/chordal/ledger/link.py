@@ -5,6 +5,8 @@ trip. Whatever is sent here must be safe to repeat, because it is repeated until
 """
 
 import logging
+import socket
+import struct
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,6 +57,13 @@ class _Connection:
         self._connection: Any = pool.connection_class(**pool.connection_kwargs)
         self._connection.connect()
         self._socket = self._connection._sock
+        if type(self._socket) is socket.socket:  # Not TLS.
+            # Python's own timeout polls before each send and receive, which doubles the calls.
+            self._socket.settimeout(None)
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                self._socket.setsockopt(
+                    socket.SOL_SOCKET, option, struct.pack("ll", READ_SECONDS, 0)
+                )
         self._reader = hiredis.Reader(notEnoughData=self)
 
     def exchange(self, commands: Sequence[Command]) -> list[Any]:
