@@ -35,13 +35,18 @@ class Shelves:
         )
         self._background = Background()
         self._lock = RLock()
+        self._waited = False
         self._tasks: Follower | None = None
         self._notes: Follower | None = None
         self._passages: dict[str, Passages] = {}
 
     def past(self, patience: float = 0) -> PastTasks:
-        """`patience` is how many seconds it may first spend on catching up."""
-        follower, deadline = self._task_follower(), time.monotonic() + patience
+        """`patience` is how many seconds it may first spend on catching up. A large backlog is
+        waited for only once, or every search of a server would be slow until it is through."""
+        follower = self._task_follower()
+        if patience and self._waited and follower.behind() > BATCH:
+            return self.index.past
+        self._waited, deadline = True, time.monotonic() + patience
         while (left := deadline - time.monotonic()) > 0 and follower.step(left):
             pass
         return self.index.past

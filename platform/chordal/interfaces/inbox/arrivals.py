@@ -67,10 +67,11 @@ class Arrivals(FileSystemEventHandler):
 
     @property
     def pause(self) -> float:
-        """Until the next look. A network folder sends no events, so there is always one."""
+        """Until the next look. There is always one soon: a network folder sends no events, and
+        watchdog holds all of them back for half a second after a file was moved out."""
         now = time.monotonic()
         settling = any(now - since < 4 * SETTLE_SECONDS for _, since in self._seen.values())
-        return SETTLE_SECONDS / 2 if settling else 0.5
+        return SETTLE_SECONDS / 2 if settling else 0.075
 
     def _is_whole(self, name: str, quiet: float) -> bool:
         file, look, last = self._folder / name, self._seen[name][0], self._last.get(name)

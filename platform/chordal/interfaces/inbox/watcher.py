@@ -41,7 +41,7 @@ def watching(client: Client, path: Path) -> Iterator[None]:
     try:
         observer.start()
     except OSError as error:  # Such as the limit on inotify's watches.
-        logger.warning("The inbox gets no events, so it is looked at twice a second: %s", error)
+        logger.warning("The inbox gets no events, so it is only polled: %s", error)
     thread = Thread(target=Watcher(client, folder, arrivals, stopped).run, daemon=True)
     thread.start()
     try:
