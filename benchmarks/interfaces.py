@@ -76,7 +76,7 @@ def console(url: str, task_id: str) -> None:
     pages = {
         "holds": ".hold",
         "tasks": "a.row",
-        "tasks?state=failed": "a.row",
+        "tasks?state=failed": ".empty:not([hidden])",
         "tasks?text=zebra+crossing": ".empty:not([hidden])",
         f"tasks/{task_id}": ".step",
         "capabilities": ".capability",
