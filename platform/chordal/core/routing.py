@@ -1,22 +1,24 @@
 """Choosing an agent by its record on similar tasks."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from chordal.core.record import Record
 
-UNRELATED, ALIKE = 0.1, 0.3
+UNRELATED, ALIKE = 0.3, 0.5
 """The closeness at which a past task starts to count, and at which it counts as a whole one."""
+LOOSELY = 0.15
 HOPE = 0.55
 """The chance of success that the best-described agent starts with."""
 PRIOR_TASKS = 3
 """How many tasks that first guess weighs."""
-TRIAL_AFTER, TRIAL_DELAY = 5, 60
+TRIAL_AFTER, TRIAL_DELAY, TRIAL_GROWTH = 5, 30, 4
 """An untried agent gets a task once the others have had this many like it, plus the second number
 for each unit by which its description fits worse than the best. It gets another each time that
-count doubles."""
+count grows by the third."""
 EVIDENCE = 5
 
 
@@ -30,7 +32,7 @@ class Precedent(NamedTuple):
 
     @property
     def weight(self) -> float:
-        return min(1, max(0, self.closeness - UNRELATED) / (ALIKE - UNRELATED)) ** 2
+        return min(1, max(0, self.closeness - UNRELATED) / (ALIKE - UNRELATED))
 
 
 class Evidence(Record):
@@ -77,12 +79,14 @@ def choose(fits: Mapping[str, float], precedents: Sequence[Precedent]) -> Route:
             if name in records and precedent.closeness > UNRELATED:
                 records[name].append(precedent)
     candidates = [_judge(name, fits[name], best_fit, own) for name, own in records.items()]
+    # Loosely alike tasks count here, or each corner of a topic would get trials of its own.
+    tried = Counter(name for each in precedents if each.closeness > LOOSELY for name in each.agents)
     known = sum(each.tasks for each in candidates)
-    boldness = math.sqrt(math.log1p(known) / 2)
+    boldness = math.sqrt(math.log1p(known) / 4)
 
     def promise(each: Candidate) -> tuple[bool, float, float]:
         first_trial = TRIAL_AFTER + TRIAL_DELAY * (best_fit - each.fit)
-        due = known >= first_trial * 2 ** round(each.tasks)
+        due = known >= first_trial * TRIAL_GROWTH ** tried[each.agent]
         # The most that it can be, so that a few unlucky tasks don't rule an agent out for good.
         variance = 0.25 / (each.tasks + PRIOR_TASKS + 1)
         return due, each.confidence + boldness * math.sqrt(variance), each.fit

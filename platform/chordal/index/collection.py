@@ -16,6 +16,7 @@ from chordal.index.ranking import Ranking, Reading
 from chordal.index.store import EVERYWHERE, Dense, Hit, Payload, Point, Store, Where
 from chordal.index.text import TERMS, clauses, clip
 
+PEERS, PEER_CLOSENESS = 10, 0.15
 BATCH = 256
 QUERY_CHARACTERS = 1000
 """About what a small model reads, so that the end of a long query still counts."""
@@ -91,7 +92,20 @@ class Collection:
 
     def near(self, query: str, limit: int, where: Where) -> list[Hit]:
         """By meaning alone. Each score is a closeness, so it compares across searches."""
-        hits = self.store.nearest([self.vector(query)], limit, where, payloads=True)[0]
+        return self._near(self.vector(query), limit, where)
+
+    def around(self, query: str, limit: int, where: Where) -> list[Hit]:
+        """Like `near`, but from the middle of the query and its nearest points, which stands for
+        their kind of text. One wording alone is often closer to texts of other kinds."""
+        middle = self.vector(query)
+        for hit in self._near(middle, PEERS, where):
+            if hit.score > PEER_CLOSENESS:
+                for vector, _ in self.store.sample(Where(ids=[hit.id]), 1):
+                    middle = middle + hit.score * vector
+        return self._near(unit(middle), limit, where)
+
+    def _near(self, vector: Dense, limit: int, where: Where) -> list[Hit]:
+        hits = self.store.nearest([vector], limit, where, payloads=True)[0]
         scores = self._embedder.closeness(np.array([hit.score for hit in hits], np.float32))
         return [Hit(h.id, score, h.payload) for h, score in zip(hits, scores.tolist(), strict=True)]
 

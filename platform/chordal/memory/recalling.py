@@ -65,7 +65,7 @@ def route(
 ) -> routing.Route:
     precedents = [
         routing.Precedent(hit.payload["task_id"], closeness=hit.score, **hit.payload["details"])
-        for hit in past.tasks.near(prompt, NEIGHBOURS, owned_by(tenant))
+        for hit in past.tasks.around(prompt, NEIGHBOURS, owned_by(tenant))
     ]
     about = tuple(clip(f"{words(a.name)}: {a.description or a.system or ''}") for a in agents)
     fits = embedder.closeness(embedder.queries(about) @ past.tasks.vector(prompt))
