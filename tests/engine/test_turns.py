@@ -70,6 +70,30 @@ def test_a_limit_ends_the_task(cluster, unique, fields, message, turns):
     assert len(cluster.model.seen(unique)) == turns
 
 
+def test_a_prompt_that_would_pass_the_cost_limit_is_not_sent(cluster, unique):
+    fields = {"capabilities": ["digits"], "model": "dear", "limits": {"cost": 0.1}}
+    with pytest.raises(TaskFailed, match=r"limit of \$0\.1 \(it spent \$0\.0015\).*would cost"):
+        cluster.run(unique, call("digits", count=20_000), **fields)
+    assert len(cluster.model.seen(unique)) == 1
+
+
+def test_a_reply_that_is_cut_at_the_cost_limit_is_paid_for_and_fails_the_task(cluster, unique):
+    cut = {"content": "Once upon", "finish_reason": "length"}
+    task = cluster.submit(unique, cut, search=0, model="priced", limits={"cost": 0.016})
+    with pytest.raises(TaskFailed, match=r"limit of \$0\.016 \(it spent \$0\.015\).*cut off"):
+        cluster.client.result(task)
+    assert [request["max_tokens"] for request in cluster.model.seen(unique)] == [5]
+
+
+def test_an_empty_reply_is_asked_for_once_more(cluster, unique):
+    assert cluster.run(unique, "", ADD, "", "Done.", capabilities=["add"])["output"] == "Done."
+    assert all(said(cluster.model.seen(unique)[1]))
+    with pytest.raises(TaskFailed, match="empty, twice in a row"):
+        cluster.run(f"{unique} mute", "", " \n", "Too late.", search=0)
+    with pytest.raises(TaskFailed, match="limit of 1 turns with an empty reply"):
+        cluster.run(f"{unique} brief", "", search=0, limits={"turns": 1})
+
+
 def test_an_answer_in_the_last_allowed_turn_succeeds(cluster, unique):
     assert cluster.run(unique, ADD, capabilities=["add"], limits={"turns": 2})["output"] == "3"
 

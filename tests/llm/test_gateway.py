@@ -7,8 +7,10 @@ from threading import Barrier
 import pytest
 
 from chordal.core.errors import InvalidInput
+from chordal.core.limits import Allowance
 from chordal.core.model import ModelRequest
 
+OLD, NEW = "max_tokens", "max_completion_tokens"
 USAGE = {
     "prompt_tokens": 1000,
     "completion_tokens": 100,
@@ -95,6 +97,36 @@ def test_price_and_context_come_from_the_entry_or_the_public_list(provider):
     ]
     assert [gateway.has_price(name) for name in names] == [True, True, False]
     assert [gateway.settings(name).context for name in names] == [99, 128_000, None]
+
+
+@pytest.mark.parametrize(
+    ("left", "options", "refused", "caps"),
+    [
+        (100, {}, [], [{}]),
+        (1, {}, [], [{OLD: 1000}]),
+        (1, {}, [OLD], [{OLD: 1000}, {NEW: 1000}]),
+        (1, {}, [OLD, NEW], [{OLD: 1000}, {NEW: 1000}, {}]),
+        (1, {NEW: 50}, [], [{NEW: 50}]),
+        (30, {NEW: 50_000}, [], [{NEW: 30_000}]),
+    ],
+)
+def test_a_reply_is_capped_by_what_is_left_as_the_server_allows(
+    provider, left, options, refused, caps
+):
+    provider.says({"content": "Hi"}, "length")
+    answer, seen = provider.script, []
+
+    def script(received):
+        body = provider.received[-1].body
+        seen.append({name: body[name] for name in (OLD, NEW) if name in body})
+        wrong = [name for name in refused if name in body]
+        return (400, {}, [b"Unsupported: " + wrong[0].encode()]) if wrong else answer(received)
+
+    provider.script = script
+    gateway = provider.gateway({"m": {"price": {"input": 0, "output": 1000}, "options": options}})
+    reply = gateway.complete(request("m", allowance=Allowance(left + 1, 1)))
+    assert seen == caps
+    assert reply.capped == (caps[-1] != options)
 
 
 def test_threads_run_side_by_side_get_their_own_replies_and_reuse_connections(provider):

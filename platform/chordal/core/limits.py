@@ -1,9 +1,11 @@
 """What a task may spend, and what it has spent."""
 
+from dataclasses import dataclass
 from typing import Self
 
 from pydantic import Field
 
+from chordal.core.errors import TaskFailed
 from chordal.core.record import Record
 
 
@@ -22,6 +24,24 @@ class Usage(Record):
             total_tokens=self.total_tokens + other.total_tokens,
             cost=(self.cost or 0) + (other.cost or 0) if priced else None,
         )
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A cost limit and what has been spent against it, in US dollars."""
+
+    limit: float
+    spent: float
+
+    def __str__(self) -> str:
+        return f"cost limit of ${self.limit:g} (it spent ${self.spent:g})"
+
+    @property
+    def left(self) -> float:
+        return self.limit - self.spent
+
+    def reached(self, how: str) -> TaskFailed:
+        return TaskFailed(f"The task reached its {self}: {how}.")
 
 
 class Limits(Record):
@@ -43,7 +63,7 @@ class Limits(Record):
         if self.tokens and usage.total_tokens >= self.tokens:
             return f"limit of {self.tokens} tokens (it used {usage.total_tokens})"
         if self.cost and (usage.cost or 0) >= self.cost:
-            return f"cost limit of ${self.cost:g} (it spent ${usage.cost:g})"
+            return str(Allowance(self.cost, usage.cost or 0))
         return None
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
-from chordal.core.limits import Usage
+from chordal.core.limits import Allowance, Usage
 from chordal.core.record import Record
 
 Message = dict[str, Any]
@@ -59,6 +59,7 @@ class ModelRequest:
     stream: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     """Further fields of the request, such as `response_format`."""
+    allowance: Allowance | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Reply:
     """One for each of the message's `tool_calls`, in order."""
     usage: Usage = field(default_factory=Usage)
     finish: Literal["complete", "truncated", "refused"] = "complete"
+    capped: bool = False
+    """It was truncated where the request's allowance ran out."""
 
     @property
     def text(self) -> str:

@@ -11,7 +11,7 @@ from chordal.core.bounds import Bounds
 from chordal.core.call import Result
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
-from chordal.core.limits import DEFAULT_LIMITS, Limits, Usage
+from chordal.core.limits import DEFAULT_LIMITS, Allowance, Limits, Usage
 from chordal.core.task import Outcome, State, Summary, Task
 
 
@@ -162,14 +162,23 @@ class Progress:
             return task.limits.reached(self.turns, self.usage)
         whole = task.limits.replace(turns=task.request.limits.turns)
         own = self.agent.limits.over(Limits(turns=whole.turns or DEFAULT_LIMITS.turns))
-        since = Progress(task, [])
-        since.extend(takewhile(lambda event: event is not self.handed, reversed(self.events)))
+        since = self._since_handed()
         return whole.reached(self.turns, self.usage) or own.reached(since.turns, since.usage)
 
     @property
-    def cost_is_limited(self) -> bool:
-        limits = (self.task.request.limits, self.task.agent.limits, self.agent.limits)
-        return any(each.cost for each in limits)
+    def allowance(self) -> Allowance | None:
+        """Of the task's cost limit and a successor's own, the one with less left."""
+        limit = self.task.request.limits.cost or self.task.agent.limits.cost
+        whole = Allowance(limit, self.usage.cost or 0) if limit else None
+        if not (self.handed and self.agent.limits.cost):
+            return whole
+        own = Allowance(self.agent.limits.cost, self._since_handed().usage.cost or 0)
+        return whole if whole and whole.left <= own.left else own
+
+    def _since_handed(self) -> "Progress":
+        since = Progress(self.task, [])
+        since.extend(takewhile(lambda event: event is not self.handed, reversed(self.events)))
+        return since
 
     @property
     def model(self) -> str | None:

@@ -60,8 +60,11 @@ def exchange(progress: Progress, current: bool = True) -> list[Message]:
                 [{"role": "user", "content": event.data["text"]}] if current else messages[:1]
             )
         elif event.type == journal.REPLIED:
-            messages.append(event.data["message"])
-            for position, call in enumerate(event.data["message"].get("tool_calls", ())):
+            message = event.data["message"]
+            if not (calls := message.get("tool_calls", ())) and not message.get("content"):
+                message = message | {"content": "[No reply.]"}  # Providers refuse an empty one.
+            messages.append(message)
+            for position, call in enumerate(calls):
                 step = f"{event.step}.{position}"
                 result = progress.results.get(step, _UNFINISHED)
                 content = edits.get(step, "") + _shown(result, step if current else None)

@@ -45,7 +45,8 @@ def compose(
     else:
         rest = history + own
     options = shapes.response_format(shape) if shape else {}
-    return ModelRequest(model, opening + rest, tools, progress.task.request.stream, options)
+    stream = progress.task.request.stream
+    return ModelRequest(model, opening + rest, tools, stream, options, progress.allowance)
 
 
 def request_of(stores: Stores, progress: Progress, turn: int) -> ModelRequest:
@@ -59,12 +60,18 @@ def request_of(stores: Stores, progress: Progress, turn: int) -> ModelRequest:
     return compose(stores, before, earlier, data["model"], data.get("budget"))
 
 
+def refuse_if_capped(turn: Turn, reply: Reply) -> None:
+    """For once the reply's cost is recorded."""
+    if reply.capped and (allowance := turn.progress.allowance):
+        raise allowance.reached("the reply was cut off there")
+
+
 def _draft(turn: Turn) -> tuple[Reply, dict[str, Any]] | None:
     if not (drafts := turn.progress.since(journal.REPLIED, journal.DRAFTED)):
         return None
     kept = drafts[-1].data["reply"]
     calls = [RequestedCall(**call) for call in kept["calls"]]
-    reply = Reply(kept["message"], calls, Usage.load(kept["usage"]), kept["finish"])
+    reply = Reply(**kept | {"calls": calls, "usage": Usage.load(kept["usage"])})
     return reply, drafts[-1].data["data"]
 
 
@@ -97,6 +104,7 @@ class Asking:
             turn.record(journal.REPLIED, {"message": reply.message, **data})
             raise
         turn.record(journal.REPLIED, {"message": reply.message, **data})
+        refuse_if_capped(turn, asked[0])
         return reply
 
     def _attempt(self, turn: Turn, model: str) -> tuple[Reply, dict[str, Any]] | Wait:

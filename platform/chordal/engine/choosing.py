@@ -38,7 +38,7 @@ class Choosing:
 
     def _usable(self, turn: Turn, name: str) -> str:
         model = self._models.resolve(name)
-        if turn.progress.cost_is_limited and not self._models.has_price(model):
+        if turn.progress.allowance and not self._models.has_price(model):
             raise InvalidInput(
                 f"The task has a cost limit, but {model!r} has no known price. "
                 f"Give it a `price` under `models:` in the project file."

@@ -11,7 +11,7 @@ from chordal.core.errors import TaskFailed
 from chordal.core.hook import Suspend, Turn
 from chordal.core.model import Message, ModelRequest
 from chordal.core.shapes import Shape
-from chordal.engine.asking import Asking
+from chordal.engine.asking import Asking, refuse_if_capped
 from chordal.engine.choosing import Choosing
 from chordal.engine.moves import Wait
 from chordal.engine.stores import Stores
@@ -55,12 +55,15 @@ class Consulting:
         claim = Claim(turn.scope, str(turn.number), f"{turn.token}#{key}")
 
         def ask(model: str) -> str:
-            reply = self._asking.complete(claim, ModelRequest(model, messages, options=options))
+            allowance = turn.progress.allowance
+            request = ModelRequest(model, messages, options=options, allowance=allowance)
+            reply = self._asking.complete(claim, request)
             if isinstance(reply, Wait):
                 raise Suspend(reply)
             usage = reply.usage.model_dump(exclude_defaults=True)
-            data = {"model": model, "usage": usage, "request": key, "text": reply.text}
-            turn.record(journal.SPENT, data)
+            kept = {} if reply.capped else {"request": key, "text": reply.text}
+            turn.record(journal.SPENT, {"model": model, "usage": usage, **kept})
+            refuse_if_capped(turn, reply)
             return reply.text
 
         return self._choosing.attempt(turn, name, ask)

@@ -46,8 +46,10 @@ class Evaluators:
             # Checked before the calls run, since no turn would be left to use their results.
             keep_to_limits(turn)
             return self._dispatch.chord(turn, reply)
+        if not output:
+            return Answer(reply.text) if reply.text.strip() else _ask_again(turn)
         try:
-            return Answer(shapes.read(output, reply.text) if output else reply.text)
+            return Answer(shapes.read(output, reply.text))
         except ValueError as error:
             return _correct(turn, "output", str(error))
 
@@ -119,6 +121,18 @@ def _refuse_a_prompt_past_the_limit(turn: Turn) -> None:
     prompt, most = turn.progress.prompt, turn.progress.task.limits.tokens
     if most and len(prompt) > most and (words := len(prompt.split())) > most:
         raise TaskFailed(f"The prompt's {words} words are past the task's limit of {most} tokens.")
+
+
+def _ask_again(turn: Turn) -> Chord:
+    """Models sometimes stop without a word, most often after their calls' results."""
+    said = turn.progress.since(journal.CALLED, journal.SAID)
+    if said and "empty" in said[-1].data:
+        raise TaskFailed("The model's reply was empty, twice in a row: no text and no calls.")
+    if limit := turn.progress.exhausted:
+        raise TaskFailed(f"The task reached its {limit} with an empty reply.")
+    text = "Your reply was empty. Go on with the task, or give your final answer."
+    turn.record(journal.SAID, {"text": text, "empty": True})
+    return Chord()
 
 
 def _correct(turn: Turn, what: str, problem: str) -> Chord:

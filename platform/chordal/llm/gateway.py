@@ -1,7 +1,7 @@
 """The one way to every model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from threading import Lock
@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from chordal.core.errors import ChordalError, InvalidInput, Unavailable, Unreachable
 from chordal.core.model import ModelRequest, ModelSettings, Reply
-from chordal.llm import prices, text_calls, wire
+from chordal.llm import affording, prices, text_calls, wire
 from chordal.llm.address import Address, locate
 from chordal.llm.failures import Failure
 from chordal.llm.local import process
-from chordal.llm.reply import normalise
+from chordal.llm.reply import Completion, normalise
 from chordal.settings import Settings
 
 if TYPE_CHECKING:
@@ -96,9 +96,11 @@ class Gateway:
         in_text = model.entry.calls_in_text and bool(request.tools)
         narrator = text_calls.Narrator(on_text, in_text) if on_text else None
         address = model.address or self._local.address(model.id)
+        hear = narrator.hear if narrator else lambda _: None
         try:
             endpoint = self._endpoint(address, model.entry.timeout)
-            completion = endpoint.post(body, narrator.hear if narrator else lambda _: None)
+            capped = request.allowance and _capped(request, model, len(body), endpoint, hear)
+            completion = capped or endpoint.post(body, hear)
         except Failure as failure:
             raise _explained(failure, request.model, address, local=not model.address) from None
 
@@ -108,7 +110,8 @@ class Gateway:
         usage = prices.usage(
             completion.usage, model.tariff, len(body), lambda: len(wire.dumps(completion.message))
         )
-        reply = Reply(message, calls, usage, completion.finish)
+        finish = completion.finish
+        reply = Reply(message, calls, usage, finish, bool(capped) and finish == "truncated")
         if narrator:
             narrator.finish(reply.text)
         return reply
@@ -127,6 +130,26 @@ class Gateway:
 
         with self._lock:  # Or a burst of first requests would each load the certificates.
             return self._endpoints.setdefault((address, timeout), Endpoint(address, timeout))
+
+
+def _capped(
+    request: ModelRequest,
+    model: _Model,
+    sent: int,
+    endpoint: "Endpoint",
+    hear: Callable[[str], None],
+) -> Completion | None:
+    """None if the reply needs no cap, or if the server takes none."""
+    if not (request.allowance and model.tariff):
+        return None
+    options, url = model.entry.options | request.options, str(model.address)
+    for cap in affording.caps(request.allowance, model.tariff, sent, options, url):
+        try:
+            return endpoint.post(_body(replace(request, options=options | cap), model), hear)
+        except Failure as failure:
+            if not affording.is_refusal_of_cap(failure):
+                raise
+    return None
 
 
 def _body(request: ModelRequest, model: _Model) -> bytes:

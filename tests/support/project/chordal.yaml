@@ -2,7 +2,8 @@ capabilities: [sample_tools]
 agents:
   clerk: {system: You are a clerk., capabilities: [add, refund], limits: {turns: 3}}
 models:
-  priced: {price: {input: 1000, output: 1000}}
+  priced: {price: {input: 0, output: 3000}}
+  dear: {price: {input: 100, output: 100}}
   small: {context: 2000}
 policy:
   allow: [send_mail]
