@@ -1,21 +1,19 @@
 """The one way in. Every interface is a thin layer over this."""
 
 import getpass
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from threading import Event as Flag
 from typing import TYPE_CHECKING, Any, Self
 
-from chordal import wire
-from chordal.core import journal, tiers
+from chordal.core import tiers
 from chordal.core.bounds import UNBOUNDED
 from chordal.core.catalog import Catalog, Match
-from chordal.core.errors import NotFound, Unavailable
+from chordal.core.errors import Unavailable
 from chordal.core.handoff import AUTO
 from chordal.core.hold import Decision, Hold, HoldFilter, Verdict
 from chordal.core.journal import Event
@@ -26,13 +24,23 @@ from chordal.core.schedule import Standing
 from chordal.core.stats import Stats, StatsFilter
 from chordal.core.task import Outcome, Request, State, Summary, TaskFilter
 from chordal.core.tree import Tree
-from chordal.engine import asking, erasure, holds, lifecycle, pausing, plans, retrying, schedules
+from chordal.engine import (
+    asking,
+    erasure,
+    holds,
+    lifecycle,
+    pausing,
+    plans,
+    retrying,
+    schedules,
+    waiting,
+)
 from chordal.engine.mailbox import Mailbox
 from chordal.engine.outcomes import outcomes
+from chordal.engine.status import status
 from chordal.engine.stores import Stores
-from chordal.ledger import delivery, entries
 from chordal.ledger.link import Link
-from chordal.ledger.pauses import Kind, Pause, Pauses
+from chordal.ledger.pauses import Kind, Pause
 from chordal.ledger.transitions import Ledger
 from chordal.settings import Settings
 from chordal.telemetry import current_trace
@@ -150,9 +158,8 @@ class Client:
     def similarity(self) -> AbstractContextManager[Callable[[str, str], float]]:
         """For a `with`: how alike two texts are in meaning, from 0 to 1."""
         from chordal.index.similarity import similarity
-        from chordal.project import Project
 
-        return similarity(Project.load(self.settings).config.retrieval.embeddings, self.settings)
+        return similarity(_config(self.settings).retrieval.embeddings, self.settings)
 
     def submit_plan(self, plan: Any, **fields: Any) -> str:
         """`plan` is a `Plan` or its data. If one with its `key` is open, returns that one's id."""
@@ -171,20 +178,7 @@ class Client:
     def result(self, task_id: str, timeout: float | None = None) -> dict[str, Any]:
         """Wait for `{"id", "output", "turns", "usage"}`. Raises `TaskFailed`, `TaskCancelled`
         or `TimeoutError`."""
-        key, deadline = wire.result_key(task_id), _deadline(timeout)
-        with self.stores.queries.listening(key) as wait:
-            while True:
-                told = wait(_slice(deadline))
-                if result := wire.read_result(told) if told else self._result_so_far(task_id):
-                    return result
-                _check(deadline, task_id)
-
-    def _result_so_far(self, task_id: str) -> dict[str, Any] | None:
-        with suppress(NotFound):
-            return self.stores.result(task_id)
-        # A Celery client's task is only a message until a worker admits it, which may be now.
-        queued = delivery.mentions(self.stores.ledger.link, wire.TASKS, f'"{task_id}"'.encode())
-        return None if queued else self.stores.result(task_id)
+        return waiting.result(self.stores, task_id, timeout)
 
     def events(
         self,
@@ -196,19 +190,7 @@ class Client:
         """The task's journal, less its first `after` events, and then each event as it happens,
         to the end. Streamed text comes in between; it is not in the journal and doesn't count.
         Another thread can end the wait, within a second, by setting `stopped`."""
-        seen, position, deadline = 0, 0, _deadline(timeout)
-        with self.stores.queries.listening(entries.events_channel(task_id)) as wait:
-            while not (stopped and stopped.is_set()):
-                if streamed := wait(_slice(deadline)):
-                    yield from entries.decode([streamed])
-                    continue
-                found = self.stores.queries.journal(task_id, position)
-                events, position = found or (self.task(task_id).events[seen:], position)
-                yield from events[max(0, after - seen) :]
-                seen += len(events)
-                if events and events[-1].type == journal.FINISHED:
-                    return
-                _check(deadline, task_id)
+        return waiting.events(self.stores, task_id, after, timeout, stopped)
 
     def task(self, task_id: str) -> Progress:
         return self.stores.task(task_id)
@@ -308,24 +290,14 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         """Counts of tasks and holds, the pauses, and the load and the workers of each queue."""
-        link = self.stores.ledger.link
-        pools = {definition.pool for definition in self.catalog().capabilities.values()}
-        names = {wire.TASKS, wire.CAPABILITIES, wire.APPROVALS, *map(wire.queue_of, pools)}
-        workers = delivery.workers(link)
-        queues = {
-            name: delivery.load(link, name) | {"workers": sum(name in each for each in workers)}
-            for name in sorted(names)
-        }
-        paused = [pause.plain() for pause in Pauses(link).current()]
-        return self.stores.queries.counts() | {"queues": queues, "paused": paused}
+        return status(self.stores)
 
 
 def check_model(settings: Settings, name: str | None) -> None:
     """Raises `InvalidInput` if workers with these settings would have no such model to ask."""
     from chordal.llm.gateway import Gateway
-    from chordal.project import Project
 
-    models = Project.load(settings).config.models
+    models = _config(settings).models
     if (name or settings.model) != tiers.BY_COMPLEXITY or not models.keys() & tiers.TIERS:
         Gateway(settings, models).resolve(name)
 
@@ -343,16 +315,3 @@ def _config(settings: Settings) -> "Config":
     from chordal.project import Project
 
     return Project.load(settings).config
-
-
-def _deadline(timeout: float | None) -> float:
-    return float("inf") if timeout is None else time.monotonic() + timeout
-
-
-def _slice(deadline: float) -> float:
-    return max(0, min(1, deadline - time.monotonic()))
-
-
-def _check(deadline: float, task_id: str) -> None:
-    if time.monotonic() >= deadline:
-        raise TimeoutError(f"Task {task_id} has not finished yet.")

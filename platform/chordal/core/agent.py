@@ -61,7 +61,7 @@ class Agent(Record):
     def to_yaml(self) -> str:
         from chordal.documents import dump
 
-        return dump(self.model_dump(mode="json", exclude_defaults=True))
+        return dump(self.sparse())
 
     @classmethod
     def from_yaml(cls, text: str | bytes, source: str = "The agent") -> Self:

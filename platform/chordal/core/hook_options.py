@@ -60,9 +60,7 @@ def _as_data(value: Any) -> Any:
     name, options = name_of(name), options or {}
     if name in SHIPPED:
         try:
-            options = (
-                SHIPPED[name].model_validate(options).model_dump(exclude_defaults=True, mode="json")
-            )
+            options = SHIPPED[name].model_validate(options).sparse()
         except ValidationError as error:
             raise ValueError(explain(error, lambda _: name)) from None
     elif not is_reference(str(name)):

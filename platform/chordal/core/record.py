@@ -47,6 +47,10 @@ class Record(BaseModel):
         """Every field, as JSON's types."""
         return self.model_dump(mode="json")
 
+    def sparse(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, as JSON's types. Events keep records so."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 

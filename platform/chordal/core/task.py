@@ -138,7 +138,7 @@ class Task(Record):
     @property
     def hash(self) -> str:
         """SHA-256 over the parent's hash and the request."""
-        fields = self.request.model_dump(mode="json", exclude_defaults=True)
+        fields = self.request.sparse()
         text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         return sha256(f"{self.parent.hash if self.parent else ''}{text}".encode()).hexdigest()
 

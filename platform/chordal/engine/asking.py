@@ -145,7 +145,7 @@ class Asking:
             send(stream.rest())
         data = {
             "model": model,
-            "usage": reply.usage.model_dump(exclude_defaults=True),
+            "usage": reply.usage.sparse(),
             "seconds": round(time.monotonic() - start, 3),
             **({"budget": budget} if budget else {}),
         }

@@ -36,11 +36,8 @@ def bind(memory: Memory, catalog: Catalog, turn: Turn) -> None:
     agent = agent.replace(model=agent.model or task.agent.model)
     limit = task.replace(agent=agent).limits.seconds
     data = {
-        "agent": agent.model_dump(mode="json", exclude_defaults=True),
-        "team": [
-            each.model_dump(mode="json", exclude_defaults=True)
-            for each in binding.team_of(agent, catalog)
-        ],
+        "agent": agent.sparse(),
+        "team": [each.sparse() for each in binding.team_of(agent, catalog)],
         "input": binding.checked(task.request, agent).input,
         "deadline": limit and turn.progress.created + limit,
         "route": chosen.replace(candidates=chosen.candidates[:5]).plain(),

@@ -60,7 +60,7 @@ class Consulting:
             reply = self._asking.complete(claim, request)
             if isinstance(reply, Wait):
                 raise Suspend(reply)
-            usage = reply.usage.model_dump(exclude_defaults=True)
+            usage = reply.usage.sparse()
             kept = {} if reply.capped else {"request": key, "text": reply.text}
             turn.record(journal.SPENT, {"model": model, "usage": usage, **kept})
             refuse_if_capped(turn, reply)

@@ -24,7 +24,7 @@ def spec_of(
     bounds: Bounds, definition: Definition, arguments: Arguments, **fields: Any
 ) -> CallSpec:
     if bounds is not UNBOUNDED:
-        fields["bounds"] = bounds.model_dump(mode="json", exclude_defaults=True)
+        fields["bounds"] = bounds.sparse()
     return CallSpec(
         capability=definition.name, arguments=arguments, definition=definition.hash, **fields
     )

@@ -9,7 +9,6 @@ from chordal.core.journal import Event
 from chordal.core.limits import Usage
 from chordal.core.task import Outcome, Request, Scope, State, Task
 from chordal.engine.stores import Stores
-from chordal.ledger import delivery
 from chordal.ledger.transitions import Claim
 
 ORPHANED = "Cancelled, since its parent task ended."
@@ -52,7 +51,7 @@ def finish(
     events: Sequence[Event] = (),
     claim: Claim | None = None,
 ) -> None:
-    data = {"outcome": outcome.model_dump(mode="json", exclude_defaults=True)}
+    data = {"outcome": outcome.sparse()}
     events = [*events, Event(journal.FINISHED, "", data)]
     stores.ledger.finish(task_id, events, wire.finished(task_id, outcome), claim)
 
@@ -62,7 +61,7 @@ def stop(stores: Stores, task_id: str, state: State, why: str) -> None:
     if progress := stores.queries.task(task_id):
         children, events = progress.open_subtasks, []
         if children:
-            spent = _spent_below(stores, children).model_dump(exclude_defaults=True)
+            spent = _spent_below(stores, children).sparse()
             progress.extend(events := [Event(journal.SPENT, "", {"usage": spent})])
         finish(stores, task_id, progress.ending(state, error=why), events)
         for child in children:  # The ledger sees to it if we die here, only later.
@@ -89,7 +88,7 @@ def revoke(stores: Stores, task_id: str, by: str) -> bool:
 def cancel(stores: Stores, task_id: str, by: str) -> State:
     """Like `revoke`, but says how the task stands afterwards, or that there is none."""
     if not revoke(stores, task_id, by):
-        if delivery.mentions(stores.ledger.link, wire.TASKS, f'"{task_id}"'.encode()):
+        if stores.is_on_its_way(task_id):
             outcome = Outcome(state=State.CANCELLED, error=f"Cancelled by {by}.")
             stores.ledger.set_status(wire.finished(task_id, outcome))
             return State.CANCELLED

@@ -39,7 +39,7 @@ class Router:
         successor = self._successor(turn, handoff, shared)
         given = _input(successor, handoff, shared)
         text = _brief(shared) if given is None else to_json(given).decode()
-        definition = successor.model_dump(mode="json", exclude_defaults=True)
+        definition = successor.sparse()
         data = {"agent": definition, "text": text, "shared": shared | (given or {})}
         turn.record(journal.HANDED, data | {"input": given or {}})
         if successor.uses_model and (limit := progress.exhausted):

@@ -11,6 +11,7 @@ from chordal.core.history import Bond, History
 from chordal.core.hold import Decision, Hold
 from chordal.core.progress import Progress
 from chordal.core.task import Summary, TaskFilter
+from chordal.ledger import delivery
 from chordal.ledger.catalog import CatalogStore
 from chordal.ledger.due import Due
 from chordal.ledger.queries import Queries
@@ -37,6 +38,10 @@ class Stores:
         if found := self.queries.task(task_id) or self.archive.task(task_id):
             return found
         raise NotFound(f"No task has the id {task_id!r}.")
+
+    def is_on_its_way(self, task_id: str) -> bool:
+        """A Celery client's task is only a message until a worker admits it."""
+        return delivery.mentions(self.ledger.link, wire.TASKS, f'"{task_id}"'.encode())
 
     def tasks(self, filter: TaskFilter) -> list[Summary]:
         summaries = (progress.summary for progress in self.queries.tasks(filter.before))

@@ -86,7 +86,7 @@ def collect(stores: Stores, child_id: str) -> tuple[Result, dict[str, Any]]:
     """The call's result, and what the child spent."""
     outcome = stores.task(child_id).outcome
     assert outcome, "only the child's ending wakes its call"
-    usage = outcome.usage.model_dump(exclude_defaults=True)
+    usage = outcome.usage.sparse()
     if outcome.state is State.SUCCEEDED:
         return Result.of(outcome.output), usage
     return Result.of(f"The subtask {outcome.state}: {outcome.error}", error=True), usage

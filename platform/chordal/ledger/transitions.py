@@ -107,7 +107,7 @@ class Ledger:
     def _admission(self, task: Task, scope: Scope, started: Status) -> tuple[Part, ...]:
         values = {bond: getattr(task.request, bond) for bond in get_args(LiveBond)}
         bonds = [bond_key(scope.tenant, bond, value) for bond, value in values.items() if value]
-        data = {"task": task.model_dump(mode="json", exclude_defaults=True)}
+        data = {"task": task.sparse()}
         if scope.trace:
             data["trace"] = scope.trace
         events = encode([Event(journal.SUBMITTED, "", data)])

@@ -1,0 +1,21 @@
+"""How the cluster stands at this moment."""
+
+from typing import Any
+
+from chordal import wire
+from chordal.engine.stores import Stores
+from chordal.ledger import delivery
+from chordal.ledger.pauses import Pauses
+
+
+def status(stores: Stores) -> dict[str, Any]:
+    link = stores.ledger.link
+    pools = {definition.pool for definition in stores.catalog.current().capabilities.values()}
+    names = {wire.TASKS, wire.CAPABILITIES, wire.APPROVALS, *map(wire.queue_of, pools)}
+    workers = delivery.workers(link)
+    queues = {
+        name: delivery.load(link, name) | {"workers": sum(name in each for each in workers)}
+        for name in sorted(names)
+    }
+    paused = [pause.plain() for pause in Pauses(link).current()]
+    return stores.queries.counts() | {"queues": queues, "paused": paused}
