@@ -72,6 +72,13 @@ def test_the_budget_holds_across_runs_and_needs_a_price(chordal, run, tmp_path):
         run(tickets(3), max_cost=1, model="unheard-of", out=tmp_path / "other.csv")
 
 
+def test_a_row_dearer_than_the_budget_is_not_sent_until_that_is_raised(chordal, run):
+    rows = [{"ticket": "long " * 2000}, *tickets(2)]
+    tally = run(rows, model="dear", max_cost=0.1)
+    assert (tally.stopped, tally.failed, chordal.model.seen("long long")) == ("budget", 0, [])
+    assert run(rows, model="dear", max_cost=1).succeeded == 3
+
+
 def test_a_held_row_stops_the_batch_and_is_picked_up_later(chordal, run):
     chordal.model.script("t00", call("ask_user", question="Which?"))
     assert run(tickets(2), capabilities=["ask_user"]).stopped == "held"

@@ -46,6 +46,11 @@ class Entry:
     """As JSON."""
     error: str | None = None
 
+    @property
+    def outgrown(self) -> bool:
+        """Whether its latest attempt failed for want of a larger allowance."""
+        return bool(self.allowance) and f"cost limit of ${self.allowance:g} " in (self.error or "")
+
 
 @dataclass(frozen=True)
 class Item:

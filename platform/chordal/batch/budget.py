@@ -6,6 +6,8 @@ from chordal.batch.book import Entry
 
 MARGIN = 2
 """Beside other rows, a row needs room for this many times its expected cost."""
+GROWTH = 1.1
+"""A row that outgrew its allowance goes on only with at least this many times as much."""
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Budget:
             return None
         free = self.most - self.spent - sum(each.allowance or self.most for each in flying)
         expected = self.dearest * max(1, entry.size / (self.largest or entry.size))
+        if entry.outgrown:  # Perhaps at no cost, by a prompt that was refused unsent.
+            expected = max(expected, (entry.allowance or 0) * GROWTH)
         if free <= 0 or free * (1 + 1e-9) < expected * (MARGIN if flying else 1):
             return None
         return min(free, max(expected * MARGIN, free / (window - len(flying))))

@@ -193,8 +193,7 @@ class Runner:
             if "has no known price" in (entry.error or ""):
                 raise InvalidInput(str(entry.error).replace("The task has", "The batch has"))
         if request := self._requests.get(entry.key):
-            outgrown = entry.state == "failed" and entry.allowance and cost >= entry.allowance
-            if outgrown and entry.allowance != self._own_limit(request):
+            if entry.outgrown and entry.allowance != self._own_limit(request):
                 self._ready.append(entry)  # It was dearer than its share. There may be more.
             else:
                 self._count(entry)

@@ -1,5 +1,6 @@
 models:
-  scripted: {price: {input: 1000, output: 0}}  # A cent a request.
+  scripted: {price: {input: 0, output: 2000}}  # A cent a request.
+  dear: {price: {input: 100, output: 0}}
   local: {}
 agents:
   triage: {input: "ticket: str, amount: float = 0", output: "label: str", search: 0}
