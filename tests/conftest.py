@@ -4,8 +4,7 @@ import uuid
 import pytest
 from hypothesis import settings
 
-from chordal_workers.redis_server import RedisServer
-from chordal_workers.testing.cluster import Cluster
+from chordal_workers.testing.cluster import Cluster, LeashedRedis
 from support import samples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -17,7 +16,7 @@ for name in [name for name in os.environ if name.startswith(("CHORDAL_", "OPENAI
 
 @pytest.fixture
 def redis_server(tmp_path):
-    server = RedisServer(tmp_path / "redis").start()
+    server = LeashedRedis(tmp_path / "redis").start()
     yield server
     server.stop()
 

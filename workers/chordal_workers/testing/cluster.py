@@ -18,6 +18,7 @@ from chordal.client import Client
 from chordal.core.hold import Hold
 from chordal.settings import Settings
 from chordal_workers.redis_server import RedisServer
+from chordal_workers.testing.leash import leash
 from chordal_workers.testing.model import ScriptedModel
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Process(subprocess.Popen[bytes]):
         with log.open("w") as output:
             options |= {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             super().__init__(command, start_new_session=True, **options)
+        leash(self.pid)
 
     @property
     def log(self) -> str:
@@ -57,6 +59,13 @@ class Process(subprocess.Popen[bytes]):
         self.wait()
 
 
+class LeashedRedis(RedisServer):
+    def start(self, *settings: str, detached: bool = True) -> Self:
+        super().start(*settings, detached=detached)
+        leash(self.process.pid)
+        return self
+
+
 class Cluster:
     """`files` go into the project folder, which is also the workspace."""
 
@@ -70,7 +79,7 @@ class Cluster:
             (self.project / name).parent.mkdir(parents=True, exist_ok=True)
             (self.project / name).write_text(text)
         self._cleanup = ExitStack()
-        self.redis = RedisServer(folder / "redis").start()
+        self.redis = LeashedRedis(folder / "redis").start()
         self._cleanup.callback(self.redis.stop)
         self.model = ScriptedModel()
         self._cleanup.callback(self.model.close)
