@@ -22,6 +22,7 @@ from chordal import wire
 from chordal.core.errors import ChordalError
 from chordal.settings import Settings, withhold
 from chordal_workers import control, tasks, transport
+from chordal_workers.embedded import connected
 from chordal_workers.pool import Pool
 from chordal_workers.worker import Worker
 
@@ -143,15 +144,10 @@ def serve(
 @cache
 def default_app() -> Celery:
     """For Celery's own commands. Without CHORDAL_REDIS_URL it joins the embedded Redis."""
+    stack = ExitStack()
+    atexit.register(stack.close)
     try:
-        settings = Settings.load()
-        if not settings.redis_url:
-            from chordal_workers.embedded import join
-
-            stack = ExitStack()
-            atexit.register(stack.close)
-            url = stack.enter_context(join(settings, workers=False))
-            settings = settings.model_copy(update={"redis_url": url})
+        settings = stack.enter_context(connected(Settings.load()))
     except ChordalError as error:
         sys.exit(f"Error: {error}")
     if "flower.app" in sys.modules:

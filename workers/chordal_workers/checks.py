@@ -4,7 +4,7 @@ A plug-in adds one as an entry point in `chordal.checks`.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
@@ -16,7 +16,7 @@ from chordal.ledger import delivery, fitness
 from chordal.ledger.link import Link
 from chordal.project import Project
 from chordal.settings import Settings
-from chordal_workers.embedded import join
+from chordal_workers.embedded import connected
 
 Check = Callable[[Settings, Project], str]
 PLUGINS = "chordal.checks"
@@ -29,9 +29,8 @@ class Worry(str):
 
 @contextmanager
 def _link(settings: Settings) -> Iterator[Link]:
-    with ExitStack() as stack:
-        url = settings.redis_url or stack.enter_context(join(settings, workers=False))
-        yield stack.enter_context(closing(Link(url)))
+    with connected(settings) as joined, closing(Link(joined.redis_url or "")) as link:
+        yield link
 
 
 def redis(settings: Settings, _project: Project) -> str:

@@ -1,11 +1,10 @@
 """The parts of the agent loop, put together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from chordal.core.catalog import Search
-from chordal.core.hook import Hook
 from chordal.core.model import Models
 from chordal.engine import auto
 from chordal.engine.asking import Asking
@@ -24,10 +23,7 @@ if TYPE_CHECKING:
     from chordal_workers.worker import Worker
 
 
-def turns_of(
-    worker: "Worker", models: Models, search: Callable[[], Search], hooks: Sequence[Hook] = ()
-) -> Turns:
-    """`hooks` are for every agent."""
+def turns_of(worker: "Worker", models: Models, search: Callable[[], Search]) -> Turns:
     stores, config = worker.stores, worker.project.config
     code = UserCode(worker.settings, worker.project)
     choosing = Choosing(models, config.models, worker.settings.model)
@@ -39,7 +35,7 @@ def turns_of(
         worker.running,
         config.policy,
         Opening(stores, config.policy, search, worker.memory),
-        Hooks(code, hooks),
+        Hooks(code),
         Evaluators(stores, asking, dispatch, plans, code),
         plans,
         Router(stores, partial(auto.successor, worker.memory)),

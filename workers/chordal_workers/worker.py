@@ -2,23 +2,19 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from chordal import restrictions, wire
 from chordal.archive.store import Archive
-from chordal.core.capability import DEFAULT_POOL
 from chordal.core.errors import InvalidInput
-from chordal.engine import erasure, holds, pausing, recovery, schedules, subtasks
 from chordal.engine.calls import Calls
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
-from chordal.engine.strays import Strays
 from chordal.engine.turns import Turns
 from chordal.ledger import fitness
-from chordal.ledger.catalog import PROJECT
 from chordal.ledger.delivery import Delivery
 from chordal.ledger.gate import Gate
 from chordal.ledger.link import Link
@@ -27,10 +23,11 @@ from chordal.plugins import Setup
 from chordal.project import Project
 from chordal.redaction import find_secrets, screen_logs
 from chordal.settings import Settings
-from chordal_workers import chores, logs, senders, telemetry, user_chords
+from chordal_workers import chore_wiring, chores, logs, telemetry
 from chordal_workers.intake import Intake
 from chordal_workers.pool import Threads
 from chordal_workers.probes import Probes
+from chordal_workers.publishing import Publisher
 from chordal_workers.pulse import Pulse
 from chordal_workers.turn_wiring import turns_of
 
@@ -49,10 +46,7 @@ class Worker:
         self.settings = settings
         self.threads = Threads()
         self.intakes: dict[str, Intake] = {}
-        self.due: dict[str, Callable[[str], object]] = {}
-        """What to do when an entry of each kind comes due."""
         self.cleanup = ExitStack()
-        self._publications: dict[str, Callable[[], None]] = {}
 
     def prepare(self, queues: Sequence[str]) -> None:
         """Connects, migrates the archive, loads the code and publishes it. Takes no work yet."""
@@ -71,7 +65,7 @@ class Worker:
         self.gate = Gate(ledger.link, self.project.config.models)
         self.chores = chores.Chores()
 
-        self._publish(PROJECT, self._publish_project)
+        self.publisher.project(self.project)
         if wire.TASKS in queues:
             self._serve_turns()
         if pools := [wire.pool_of(name) for name in queues if name.startswith(wire.CAPABILITIES)]:
@@ -88,7 +82,8 @@ class Worker:
         self.cleanup.callback(self.chores.stop)
         delivery.renew(queues)
         pulse.keep_alive()
-        self._start_chores(pulse, queues)
+        self.chores.every(1, pulse.keep_alive)
+        chore_wiring.start(self, queues)
         ledger.link.patience = math.inf
         self.intakes = {name: Intake(name, concurrency, delivery, self.threads) for name in queues}
         if folder := self.settings.probes:
@@ -101,11 +96,12 @@ class Worker:
         archive = Archive(self.settings.archive_url)
         self.cleanup.callback(archive.close)
         archive.migrate()
-        self._archive_identity = archive.identity()
-        fitness.check_archive(link, self._archive_identity)
+        identity = archive.identity()
+        fitness.check_archive(link, identity)
         longest = max((model.timeout for model in self.project.config.models.values()), default=0)
         lifetimes = max(TURN_SECONDS, 3 * longest), self.settings.result_seconds
         self.stores = Stores(self.telemetry.ledger(link, *lifetimes), lambda: archive)
+        self.publisher = Publisher(self.stores, identity)
         retrieval = self.project.config.retrieval
         self.memory = Memory(self.settings, retrieval, link, self.stores.catalog, archive)
         self.cleanup.callback(self.memory.close)
@@ -126,64 +122,9 @@ class Worker:
         self.cleanup.push(setup.cleanup)
         setup.load()
         restrictions.check(self.project, setup.capabilities)
-
-        def publish() -> None:
-            definitions = [each.definition for each in setup.capabilities.values()]
-            for pool in pools:
-                # The default pool lists them all, so that a call can wait for its pool's worker.
-                listed = [each for each in definitions if pool in (DEFAULT_POOL, each.pool)]
-                self.stores.catalog.publish(pool, listed, setup.agents, setup.schedules)
-            schedules.announce(self.stores, setup.schedules)
-
-        known = {DEFAULT_POOL, *(each.definition.pool for each in setup.capabilities.values())}
-        if empty := set(pools) - known:
-            raise InvalidInput(f"No capability has pool={min(empty)!r}, so its worker has no work.")
-        setup.on_change = publish
-        self._publish(pools[0], publish)
+        self.publisher.capabilities(setup, pools)
         self.chores.every(2, self.stores.replicas.look)
         self.calls = Calls(self.stores, self.running, setup)
-
-    def _publish_project(self) -> None:
-        self.stores.catalog.publish(PROJECT, (), self.project.agents, self.project.schedules)
-        schedules.announce(self.stores, self.project.schedules)
-
-    def _publish(self, source: str, publish: Callable[[], None]) -> None:
-        publish()
-        self._publications[source] = publish
-
-    def _start_chores(self, pulse: Pulse, queues: Sequence[str]) -> None:
-        stores, policy = self.stores, self.project.config.policy
-        self.due |= {
-            "lost": partial(recovery.recover, stores, policy, "lost"),
-            "deadline": partial(recovery.recover, stores, policy, "deadline"),
-            "limit": partial(recovery.enforce_time_limit, stores),
-            "orphan": partial(subtasks.cancel_orphan, stores),
-            "hold": partial(holds.expire, stores),
-            "resume": partial(pausing.release, stores),
-            schedules.KIND: partial(schedules.tend, stores, policy),
-            user_chords.KIND: partial(user_chords.renew, stores),
-        }
-        notifier = senders.start(stores, self.project, self.chores, self.due, self.cleanup)
-        self.telemetry.watch(stores, queues, self.due)
-        if (days := self.settings.archive_days) and wire.APPROVALS in queues:
-            self.chores.every(2, partial(erasure.expire, stores, days))
-        outbox = self.telemetry.outbox(stores.ledger.link)
-        archive = partial(chores.archive_finished, outbox, stores.archive, notifier.ended)
-        self.cleanup.callback(chores.attempt, archive)
-        self.chores.every(0.2, partial(chores.sweep, stores.due, self.due))
-        self.chores.every(0.2, self.running.watch)
-        self.chores.every(0.5, self.gate.wake)
-        self.chores.every(0.5, archive)
-        self.chores.every(1, pulse.keep_alive)
-        self.chores.every(2, self._republish)
-        self.chores.every(2, Strays(stores.ledger, self.running, queues, self.due["lost"]).look)
-
-    def _republish(self) -> None:
-        """In case Redis came back empty."""
-        for source, publish in self._publications.items():
-            if not self.stores.catalog.has(source):
-                fitness.check_archive(self.stores.ledger.link, self._archive_identity)
-                publish()
 
     def stop_taking(self) -> None:
         for intake in self.intakes.values():

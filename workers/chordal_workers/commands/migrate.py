@@ -1,7 +1,6 @@
 """`chordal migrate`."""
 
 import time
-from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -13,7 +12,7 @@ from chordal.core.errors import Unavailable
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.ledger import delivery
 from chordal.settings import Settings
-from chordal_workers.embedded import join
+from chordal_workers.embedded import connected
 from chordal_workers.worker import Worker
 
 
@@ -28,11 +27,7 @@ def migrate(
 
     Workers do both when they start. This is for pools that have no worker running.
     """
-    settings = Settings.load()
-    with ExitStack() as stack:
-        if not settings.redis_url:
-            url = stack.enter_context(join(settings, workers=False))
-            settings = settings.model_copy(update={"redis_url": url})
+    with connected(Settings.load()) as settings:
         catalog = _patiently(settings, time.monotonic() + wait)
     counts = {"capabilities": len(catalog.capabilities), "agents": len(catalog.agents)}
     if json:

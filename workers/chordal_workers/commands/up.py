@@ -18,7 +18,7 @@ from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.http import address, tokens
 from chordal.settings import Settings
 from chordal_workers import dashboard
-from chordal_workers.embedded import join, pools
+from chordal_workers.embedded import connected, pools
 from chordal_workers.embedded.membership import log_file
 from chordal_workers.embedded.supervisor import Ready, Service, Supervisor
 
@@ -48,16 +48,15 @@ def up(
         listener = cleanup.enter_context(address.listen(address.HOST, api_port))
         served = address.facts(settings, listener)
         cleanup.enter_context(standing.announce(settings, {"flower": page, "api": served["api"]}))
-        url = settings.redis_url or cleanup.enter_context(join(settings, workers=True))
+        joined = cleanup.enter_context(connected(settings, workers=True))
         # Flower asks for the workers only once, so it comes after them.
         stages = [pools.services(settings)] if settings.redis_url else []
-        connected = settings.model_copy(update={"redis_url": url})
-        api = partial(_serve, connected, known, listener)
+        api = partial(_serve, joined, known, listener)
         stages.append([Service("API", api, log_file(settings.home, "api"))])
         if port:
-            stages[-1].append(dashboard.service(connected, port, log_file(settings.home, "flower")))
+            stages[-1].append(dashboard.service(joined, port, log_file(settings.home, "flower")))
         if slack and slack_command.configured():
-            stages.append([_slack(settings.model_copy(update={"redis_url": url}))])
+            stages.append([_slack(joined)])
         supervisor, stops = Supervisor(), _stop_signals()
         cleanup.callback(supervisor.stop)
         for services in stages:
@@ -67,7 +66,7 @@ def up(
                     raise InvalidInput(supervisor.error)
                 supervisor.tend(0.05)
         if not stops:
-            _greet(settings, url, page, served, json)
+            _greet(settings, joined.redis_url or "", page, served, json)
         while not stops:
             supervisor.tend(0.1)
         say("Stopping. Running calls get a moment to end.")

@@ -1,7 +1,6 @@
 """`chordal worker`."""
 
 import os
-from contextlib import ExitStack
 from typing import Annotated, Literal
 
 import typer
@@ -12,7 +11,7 @@ from chordal.core.errors import InvalidInput
 from chordal.interfaces.cli.output import Json, emit
 from chordal.settings import Settings
 from chordal_workers.celery_app import CONCURRENCY, serve
-from chordal_workers.embedded import join
+from chordal_workers.embedded import connected
 
 _DEFAULTS = ", ".join(f"{count} for {kind}" for kind, count in CONCURRENCY.items())
 
@@ -35,10 +34,6 @@ def worker(
     if json:
         facts = {"state": "ready", "kind": kind, "pool": pool, "pid": os.getpid()}
         signals.worker_ready.connect(lambda **_: emit(facts), weak=False)
-    settings = Settings.load()
-    with ExitStack() as stack:
-        if not settings.redis_url:
-            url = stack.enter_context(join(settings, workers=False))
-            settings = settings.model_copy(update={"redis_url": url})
+    with connected(Settings.load()) as settings:
         code = serve(settings, kind, concurrency, pool)
     raise typer.Exit(code)

@@ -43,6 +43,16 @@ def join(settings: Settings, workers: bool) -> Iterator[str]:
 
 
 @contextmanager
+def connected(settings: Settings, workers: bool = False) -> Iterator[Settings]:
+    """The settings with a `redis_url`: the user's own, or else that of the stack, once joined."""
+    if settings.redis_url:
+        yield settings
+        return
+    with join(settings, workers) as url:
+        yield settings.model_copy(update={"redis_url": url})
+
+
+@contextmanager
 def head_start() -> Iterator[None]:
     """For a command that is about to join with workers: they start while it is still importing."""
     from chordal.settings import Settings
