@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from secrets import token_hex
 from typing import BinaryIO
 
 from platformdirs import user_state_path
@@ -15,10 +14,9 @@ from platformdirs import user_state_path
 from chordal import Call, CallError, Setup
 from chordal_capabilities.checkpoints import Changed, Checkpoints
 from chordal_capabilities.imports import could_be_imported
+from chordal_capabilities.replacing import replace
 from chordal_capabilities.versions import Version, digest_of, look, same
 
-DRAFT = re.compile(r"\.chordal-[0-9a-f]{16}\.tmp")
-"""The name of a file that is being written."""
 _MAX_PATH = 4096
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
 HIDDEN_NAME = re.compile(
@@ -65,8 +63,8 @@ class Workspace:
         """Where a path leads, if that is in the workspace and not hidden. It need not exist."""
         if "\0" in path or len(path) > _MAX_PATH:
             raise CallError(f"A path has at most {_MAX_PATH} characters, and no NUL.")
-        target = _real(self.root / path)
-        if _real(target) != target:  # What follows a loop is left unresolved.
+        target = real(self.root / path)
+        if real(target) != target:  # What follows a loop is left unresolved.
             raise CallError(f"{path} leads through a loop of links.")
         if path.partition("/")[0] == "~" or not target.is_relative_to(self.root):
             raise CallError(f"{path} is outside the workspace. Give a path inside it.")
@@ -95,7 +93,7 @@ class Workspace:
         places = self.secret_places()
         files = {identity for place in places if (identity := _identity(place))}
         for path in paths:
-            target = _real(path)
+            target = real(path)
             if not (
                 any(map(HIDDEN_NAME.fullmatch, self._parts(path) + self._parts(target)))
                 or any(_within(target, place) for place in places)
@@ -122,7 +120,7 @@ class Workspace:
 
     def protected_places(self) -> list[Path]:
         """Files and folders, which need not exist, besides those protected for their name."""
-        return [_real(place) for place in self.declared_places()]
+        return [real(place) for place in self.declared_places()]
 
     def declared_places(self) -> list[Path]:
         """The same, with their links not followed."""
@@ -130,7 +128,7 @@ class Workspace:
         # A skill or a Git hook is often a link to a file that is kept elsewhere.
         for folder in [*self._setup.protected, self.root / ".git" / "hooks"]:
             places += filter(os.path.islink, [*folder.glob("*"), *folder.glob("*/*")])
-        if not self.root.is_relative_to(_real(Path(sys.prefix))):
+        if not self.root.is_relative_to(real(Path(sys.prefix))):
             places.append(Path(sys.prefix))
         return places
 
@@ -195,11 +193,11 @@ class Workspace:
         places = [settings.home, *(file for folder in folders for file in folder.glob(".env*"))]
         # Other projects' homes have the passwords with which to approve their calls.
         logins = [user_state_path("chordal"), *(Path.home() / name for name in _LOGINS)]
-        places += [place for place in logins if self.root in _real(place).parents]
+        places += [place for place in logins if self.root in real(place).parents]
         if (url := settings.database_url or "").startswith("sqlite:///"):
             places += [Path(url.removeprefix("sqlite:///") + end) for end in ("", "-wal", "-shm")]
         # A workspace that was put inside the home is meant to be seen.
-        return [place for place in map(_real, places) if place not in self.root.parents]
+        return [place for place in map(real, places) if place not in self.root.parents]
 
 
 @contextmanager
@@ -213,7 +211,7 @@ def explained(path: str) -> Iterator[None]:
         raise CallError(f"{path}: {error.strerror}.") from None
 
 
-def _real(path: Path) -> Path:
+def real(path: Path) -> Path:
     return Path(os.path.realpath(path))  # Unlike `Path.resolve`, it never raises.
 
 
@@ -242,26 +240,3 @@ def _require_file(path: str, mode: int) -> None:
         raise CallError(f"{path or '.'} is a folder, not a file.")
     if not stat.S_ISREG(mode):
         raise CallError(f"{path} is a pipe, socket or device, not a file.")
-
-
-def replace(folder: int, name: str, content: bytes, mode: int | None = None) -> None:
-    """Atomically, and by no rule. The file keeps its owner, and its mode unless one is given."""
-    draft = f".chordal-{token_hex(8)}.tmp"
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            with suppress(FileNotFoundError):
-                old = os.stat(name, dir_fd=folder)
-                with suppress(OSError):  # Only root can give a file away.
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-                os.fchmod(descriptor, old.st_mode & 0o777)
-            if mode is not None:
-                os.fchmod(descriptor, mode)
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-        os.fsync(folder)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft, dir_fd=folder)

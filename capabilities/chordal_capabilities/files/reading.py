@@ -6,6 +6,7 @@ from io import TextIOWrapper
 from itertools import islice
 
 from chordal import CallError
+from chordal_capabilities.wording import quoted
 from chordal_capabilities.workspace import Workspace, explained
 
 MAX_CHARS = 100_000
@@ -58,11 +59,7 @@ def listing(workspace: Workspace, path: str) -> str:
     with explained(path):
         entries = sorted(folder.iterdir(), key=lambda entry: (entry.name.casefold(), entry.name))
     shown = list(islice(workspace.visible(entries), MAX_ENTRIES + 1))
-    lines = [
-        # Quoted where need be, so that one name can't pass for two.
-        (entry.name if entry.name.isprintable() else repr(entry.name)) + "/" * os.path.isdir(entry)  # noqa: PTH112
-        for entry in shown[:MAX_ENTRIES]
-    ]
+    lines = [quoted(each.name) + "/" * os.path.isdir(each) for each in shown[:MAX_ENTRIES]]  # noqa: PTH112
     if len(shown) > MAX_ENTRIES:
         lines.append(f"[Only the first {MAX_ENTRIES:,} of about {len(entries):,} are listed.]")
     return "\n".join(lines) or "[The directory is empty.]"

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from chordal_capabilities.files.ripgrep import Ripgrep
+from chordal_capabilities.wording import quoted
 from chordal_capabilities.workspace import Workspace
 
 MAX_COLUMNS = 300
@@ -15,9 +16,7 @@ _LINE = re.compile(rb"([^\0]+)\0(\d+)([:-])([^\n]*)\n")
 
 
 def shown(workspace: Workspace, path: Path) -> str:
-    """Quoted where need be, so that one name can't pass for two."""
-    name = workspace.name(path)
-    return name if name.isprintable() else repr(name)
+    return quoted(workspace.name(path))
 
 
 def page(lines: Iterable[str], offset: int, limit: int, nothing: str) -> str:

@@ -11,6 +11,7 @@ from chordal_capabilities.fleet.fleet import Fleet
 from chordal_capabilities.fleet.merging import spare
 from chordal_capabilities.fleet.plans import Step, proposal, step
 from chordal_capabilities.fleet.status import IDLE_DAYS, Status
+from chordal_capabilities.wording import listed
 
 if TYPE_CHECKING:
     from chordal import Client
@@ -23,6 +24,8 @@ SEVERITY = {
     "stale_branch": "low",
 }
 ADVISER = "fleet_adviser"
+NAMED = 5
+"""How many branches a detection names."""
 REMIND_SECONDS = 7 * 86400 - 3600
 """A little under a week, so that a weekly schedule is not taken for a repeat."""
 
@@ -74,10 +77,10 @@ def _findings(fleet: Fleet, state: Status) -> Iterator[tuple[Kind, str, str, lis
             step(commit[:8], "fleet_run_tests", name=name, branch=branch)
             for commit, branch in failing.items()
         ]
-        where = _listed([branch for branch, tip in tips.items() if tip.commit in failing])
+        where = listed([branch for branch, tip in tips.items() if tip.commit in failing], NAMED)
         yield "failing_tests", f"tests fail on {where}", "run them again", steps
     if unpushed := [branch for branch, tip in tips.items() if tip.unpushed]:
-        counts = _listed([f"{branch} ({tips[branch].unpushed})" for branch in unpushed])
+        counts = listed([f"{branch} ({tips[branch].unpushed})" for branch in unpushed], NAMED)
         steps = [step("push", "fleet_push", name=name, branches=unpushed)]
         yield "unpushed_commits", f"unpushed commits on {counts}", "push them", steps
     if not state.test:
@@ -87,11 +90,7 @@ def _findings(fleet: Fleet, state: Status) -> Iterator[tuple[Kind, str, str, lis
     if stale := [branch for branch in spare(fleet, state) if branch in state.idle]:
         steps = [step("clean", "fleet_remove_branches", name=name, branches=stale, archive=True)]
         advice = "delete the merged, turn the others into tags"
-        yield "stale_branch", f"idle for {IDLE_DAYS} days: {_listed(stale)}", advice, steps
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+        yield "stale_branch", f"idle for {IDLE_DAYS} days: {listed(stale, NAMED)}", advice, steps
 
 
 def propose(fleet: Fleet, client: "Client", found: Detection, repeat: bool) -> Detection:

@@ -12,8 +12,8 @@ from chordal import Call, Document, InvalidInput
 from chordal_capabilities.fleet import manifests
 from chordal_capabilities.fleet.registry import Entry, Registry
 from chordal_capabilities.fleet.status import Status, survey
+from chordal_capabilities.replacing import replace
 from chordal_capabilities.sandbox import Sandbox
-from chordal_capabilities.workspace import replace
 
 MAX_DEPTH = 4
 Entries = dict[str, dict[str, Any]]

@@ -8,6 +8,7 @@ from pathlib import Path
 from chordal import Call, CallError
 from chordal_capabilities.git.repository import MAX_LISTING, Repository
 from chordal_capabilities.sandbox import Sandbox
+from chordal_capabilities.wording import quoted
 from chordal_capabilities.workspace import PRIVATE_KEY, Workspace
 
 MAX_LINES = 1000
@@ -29,7 +30,7 @@ class Git:
 
     def status(self) -> str:
         branch, changes = self._changes([self._path])
-        lines = [f"{code} {_shown(name)}" for name, code in changes.items()]
+        lines = [f"{code} {quoted(name)}" for name, code in changes.items()]
         if len(lines) > MAX_LINES:
             lines[MAX_LINES:] = [f"[{len(lines) - MAX_LINES:,} more. Give a narrower path.]"]
         return "\n".join([branch, *(lines or ["[Nothing has changed.]"])])
@@ -118,10 +119,6 @@ class Git:
 
 def _literally(names: Iterable[str]) -> str:
     return "".join(f":(literal){name}\0" for name in names)
-
-
-def _shown(name: str) -> str:
-    return name if name.isprintable() else repr(name)
 
 
 def _shows_key(patch: str) -> bool:

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from chordal import Event
+from chordal_capabilities.wording import listed
 
 READ = "notion_read"  # ids: those that the call had not read before.
 SENDING = "notion_sending"  # key, request, ids. Written first, so a crash can't hide a change.
 CHANGED = "notion_changed"  # key, request, ids.
 REJECTED = "notion_rejected"  # key, request, reason: the request changed nothing.
+MAX_IDS = 50
+"""How many the model is shown. The task's result has all."""
 
 
 @dataclass
@@ -46,11 +49,7 @@ class Activity:
         return activity
 
     def __str__(self) -> str:
-        made = f"Changed so far: {listed(self.changed)}, by {listed(self.made)}."
-        unknown = f"It is not known whether this took effect: {listed(self.unanswered)}."
+        made = f"Changed so far: {listed(self.changed, MAX_IDS)}, by {listed(self.made, MAX_IDS)}."
+        unknown = f"It is not known whether this took effect: {listed(self.unanswered, MAX_IDS)}."
         parts = [made] * bool(self.made) + [unknown] * bool(self.unanswered)
         return " ".join(parts) or "Nothing in Notion was changed."
-
-
-def listed(items: list[str], most: int = 50) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)

@@ -93,9 +93,8 @@ class Gate:
                 break
             if (id := subject[1]) not in self._parents:
                 self._learn(self._fetch(get(f"blocks/{id}")))
-            subject = self._parents.get(
-                id, ("pages", id)
-            )  # The block's own id is better than none.
+            # The block's own id is better than none.
+            subject = self._parents.get(id, ("pages", id))
         return [subject[1]] if subject and subject[0].removesuffix("s") in _LISTED else []
 
     def _learn(self, response: Response) -> list[Json]:

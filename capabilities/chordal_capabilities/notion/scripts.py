@@ -10,20 +10,19 @@ from typing import Annotated
 from pydantic import Field
 
 from chordal import Call, CallError, Interrupted, InvalidInput, Result, Setup, capability
-from chordal_capabilities.notion.activity import Activity, listed
+from chordal_capabilities.notion.activity import MAX_IDS, Activity
 from chordal_capabilities.notion.api import HOST, Api
 from chordal_capabilities.notion.cache import Cache
 from chordal_capabilities.notion.gate import Gate
 from chordal_capabilities.sandbox import Finished, Sandbox
 from chordal_capabilities.sandbox.proxy import Proxy
 from chordal_capabilities.sandbox.sandbox import backend
+from chordal_capabilities.wording import listed
 
 READ, WRITE = "notion_read", "notion_write"
 PAGES = "notion pages"
 """The key under which a task keeps the id, kind and title of each page that it names."""
 FAILED = "The script failed:\n"
-MAX_IDS = 50
-"""How many the model is shown. The task's result has all."""
 Code = Annotated[str, Field(min_length=1, max_length=100_000)]
 
 

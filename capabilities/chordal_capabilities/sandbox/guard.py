@@ -5,25 +5,20 @@ looked for when the command has ended, and set aside.
 """
 
 import os
-import re
 import stat
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from secrets import token_hex
 from threading import Lock
 
 from chordal import Setup
 from chordal_capabilities.changes import Change, Changes
 from chordal_capabilities.imports import importable, imported_places, may_matter
-from chordal_capabilities.workspace import HIDDEN_NAME, Workspace, holds_private_key
+from chordal_capabilities.sandbox.sweeping import PROTECTED_NAMES, readable, sweep
+from chordal_capabilities.workspace import HIDDEN_NAME, Workspace, holds_private_key, real
 
-REFUSED = ".refused"
-_SET_ASIDE = re.compile(r"\.refused(-[0-9a-f]+)?$")
-_NAMES = (".git", "chordal.yaml")
-_CACHE = "__pycache__"
 # The parts of a repository that say what Git runs, or where it looks for those.
 _GIT_RULES = ("config", "config.worktree", "commondir", "gitdir", "hooks", "modules", "worktrees")
 
@@ -84,7 +79,7 @@ class Guard:
             if not writable:
                 yield Fence(_overlap(hidden, seen))
                 return
-            protected += [*self._workspace.protected_places(), *map(_real, links.keys() - hidden)]
+            protected += [*self._workspace.protected_places(), *map(real, links.keys() - hidden)]
             if git:
                 above = set(protected)
                 free = (path for path in protected if above.isdisjoint(path.parents))
@@ -102,12 +97,14 @@ class Guard:
                     yield fence
                 finally:
                     settled = {*fence.hidden, *fence.protected, *links, *unlocked}
-                    made = self._readable(changes)
+                    made = readable(self._root, changes)
                     if git:
                         new = (Path(path) for path in made if path.endswith("/.git"))
                         settled.update(filter(_is_repository, new))
                         absent = [path for path in absent if path not in settled]
-                    fence.refused = self._sweep(made, writable, settled, absent, links)
+                    fence.refused = sweep(
+                        self._root, self._project, made, writable, settled, absent, links
+                    )
         finally:
             with self._lock:
                 self._running -= 1
@@ -123,7 +120,7 @@ class Guard:
             for path in paths
             if path in found
             or not places.isdisjoint((path, *path.parents))
-            or path.name.casefold() in _NAMES
+            or path.name.casefold() in PROTECTED_NAMES
         ]
 
     def _secrets(self) -> list[Path]:
@@ -131,7 +128,9 @@ class Guard:
 
     def _skips(self, folder: str) -> bool:
         name = folder.rpartition("/")[2]
-        return name.casefold() == ".git" or folder in self._unseen or _hides(name)
+        return (
+            name.casefold() == ".git" or folder in self._unseen or bool(HIDDEN_NAME.fullmatch(name))
+        )
 
     def _survey(self, secrets: list[Path]) -> tuple[list[Path], list[Path]]:
         """The paths that are hidden, and those protected for their name or as Python modules."""
@@ -146,10 +145,10 @@ class Guard:
                 modules = 0
             if not entry:
                 continue
-            if name.casefold() in _NAMES:
+            if name.casefold() in PROTECTED_NAMES:
                 self._named.add(path)
             if (
-                _hides(name)
+                HIDDEN_NAME.fullmatch(name)
                 or stat.S_ISSOCK(entry.mode)
                 or (entry.inode in inodes and self._workspace.hides(Path(path)))
                 or (stat.S_ISREG(entry.mode) and entry.size > 64 and holds_private_key(path))
@@ -161,75 +160,9 @@ class Guard:
             self._imported = len(sys.modules), imported
         return [*secrets, *map(Path, self._hidden)], [*imported, *map(Path, self._named)]
 
-    def _readable(self, changes: Callable[[], dict[str, Change]]) -> dict[str, Change]:
-        """The changes, also within folders that the command closed to their owner."""
-        found: dict[str, Change] = {}
-        with suppress(OSError), _opened_folder(self._root, 0o500):
-            pass
-        while news := changes():
-            closed = False
-            for path, (before, after) in news.items():
-                found[path] = Change(found[path].before if path in found else before, after)
-                if after and stat.S_ISDIR(after.mode) and after.mode & 0o500 != 0o500:
-                    with suppress(OSError), _opened_folder(Path(path), 0o500):
-                        closed = True
-            if not closed:
-                break
-        return found
-
-    def _sweep(
-        self,
-        changes: dict[str, Change],
-        writable: Collection[Path],
-        settled: set[Path],
-        absent: list[Path],
-        links: dict[Path, Path],
-    ) -> list[str]:
-        made = {
-            Path(path): change
-            for path, change in changes.items()
-            if change.after and not _SET_ASIDE.search(path)
-            if _CACHE in path.casefold() or _suspect(path.rpartition("/")[2], change.after.mode)
-        }
-        made = {
-            path: change
-            for path, change in made.items()
-            if settled.isdisjoint(way := {path, *path.parents}) and not way.isdisjoint(writable)
-        }
-        new = {path for path, change in made.items() if not change.before}
-        refused = {*importable(made, self._project, new)}
-        for path in made:
-            if _CACHE in (path.name.casefold(), path.parent.name.casefold()):
-                refused.discard(path)
-                with suppress(OSError), _opened_folder(path.parent) as folder:
-                    os.unlink(path.name, dir_fd=folder)  # Python compiles it again.
-            elif path.name.casefold() in _NAMES or (path.name[0] == "." and _hides(path.name)):
-                refused.add(path)
-        for path in absent:
-            # Through a new link, the place would lie wherever the command liked.
-            leads = [part for part in reversed(path.parents) if part.is_symlink()]
-            refused.update(leads[:1] or filter(os.path.lexists, [path]))
-        broken = {link for link, to in links.items() if not _leads(link, to)}
-        refused.update(filter(os.path.lexists, broken))
-        for path in sorted(refused, reverse=True):
-            with suppress(OSError), _opened_folder(path.parent) as folder:
-                taken = os.path.lexists(f"{path}{REFUSED}")
-                name = (
-                    path.name[:50] + REFUSED + f"-{token_hex(4)}" * (taken or len(path.name) > 50)
-                )
-                os.rename(path.name, name, src_dir_fd=folder, dst_dir_fd=folder)
-        for link in broken:
-            with suppress(OSError), _opened_folder(link.parent) as folder:
-                os.symlink(links[link], link.name, dir_fd=folder)
-        return [os.path.relpath(path, self._root) for path in sorted(refused | broken)]
-
 
 def _is_repository(path: Path) -> bool:
     return path.name == ".git" and path.is_dir() and not path.is_symlink()
-
-
-def _hides(name: str) -> bool:
-    return bool(HIDDEN_NAME.fullmatch(name))
 
 
 def _enterable_unseen(folder: str) -> bool:
@@ -238,18 +171,6 @@ def _enterable_unseen(folder: str) -> bool:
         if not os.access(folder, os.R_OK):
             return os.access(folder, os.X_OK) or os.lstat(folder).st_uid == os.getuid()
     return False
-
-
-def _suspect(name: str, mode: int) -> bool:
-    return name[0] == "." or name.casefold() in _NAMES or may_matter(name) or stat.S_ISLNK(mode)
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def _leads(link: Path, to: Path) -> bool:
-    return link.is_symlink() and link.readlink() == to
 
 
 def _opened(place: Path, unlocked: Collection[Path]) -> bool:
@@ -276,18 +197,3 @@ def _overlap(paths: Collection[Path], folders: Collection[Path]) -> list[Path]:
 
 def _under(place: str, folders: Collection[str]) -> bool:
     return any(f"{place}/".startswith(f"{folder}/") for folder in folders)
-
-
-@contextmanager
-def _opened_folder(path: Path, rights: int = 0o700) -> Iterator[int]:
-    """Gives its owner these rights. Another command may be running, and swap in a link."""
-    folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
-    try:
-        handle = Path(f"/proc/self/fd/{folder}")
-        if handle.readlink() != path:
-            raise FileNotFoundError(path)
-        if (mode := os.fstat(folder).st_mode) & rights != rights:
-            handle.chmod(mode & 0o7777 | rights)
-        yield folder
-    finally:
-        os.close(folder)

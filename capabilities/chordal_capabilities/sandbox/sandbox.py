@@ -14,8 +14,9 @@ from weakref import WeakKeyDictionary
 from chordal import Call, CallError, InvalidInput, Result, Setup
 from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
 from chordal_capabilities.sandbox.cell import Cell
-from chordal_capabilities.sandbox.guard import REFUSED, Guard
+from chordal_capabilities.sandbox.guard import Guard
 from chordal_capabilities.sandbox.settings import SandboxSettings
+from chordal_capabilities.sandbox.sweeping import REFUSED
 from chordal_capabilities.sandbox.watching import Output, watch
 
 if TYPE_CHECKING:

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager, suppress
 
 from chordal import Call, CallError
 from chordal_capabilities.checkpoints import MAX_CHANGE_BYTES, Changed, Checkpoint
+from chordal_capabilities.replacing import replace
 from chordal_capabilities.undo.reversal import CHANGED_SINCE, NO_COPY, Move, Reversal, reverse
 from chordal_capabilities.versions import Version, look, same
-from chordal_capabilities.workspace import Workspace, replace
+from chordal_capabilities.workspace import Workspace
 
 
 class Restorer:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from chordal_capabilities.checkpoints import Changed, Checkpoint
 from chordal_capabilities.versions import Version, same
+from chordal_capabilities.wording import quoted
 
 CHANGED_SINCE = "someone else has changed it since"
 NO_COPY = "no copy of its earlier content was kept"
@@ -37,7 +38,7 @@ class Reversal:
         restore, remove = ("Restored", "Removed") if done else ("Restore", "Remove")
         lines = [f"{restore if move.to else remove} {_name(move)}" for move in self.moves]
         lacking = "Not undone" if done else "Can't undo"
-        left = [f"{lacking}: {_quoted(path)}: {why}." for path, why in sorted(self.left.items())]
+        left = [f"{lacking}: {quoted(path)}: {why}." for path, why in sorted(self.left.items())]
         unknown = [f"{lacking}: {what}." for what in self.unknown]
         told = [*unknown, *_first(left), *_first(lines)]
         return "\n".join(told) or "Nothing to undo: the files are as they were before."
@@ -111,11 +112,7 @@ def _earliest(
 
 def _name(move: Move) -> str:
     version = move.to or move.now
-    return _quoted(move.path) + "/" * bool(version and version.kind == "folder")
-
-
-def _quoted(path: str) -> str:
-    return path if path.isprintable() else repr(path)
+    return quoted(move.path) + "/" * bool(version and version.kind == "folder")
 
 
 def _first(lines: list[str]) -> list[str]:
