@@ -23,6 +23,7 @@ FLEET = {
     "site.io": {"depends_on": ["app"], "test": "grep -q lib== ../app/requirements.txt"},
     "flow": {"branch_model": "gitflow", "path": "../outside/flow"},
     "free": {"autonomy": "proactive"},
+    "untested": {"test": None},
     **{name: {} for name in ("asked", "untidy", "served", "worded")},
 }
 AGENTS = {"careful": {"policy": {"deny": ["fleet_release"]}}}
@@ -178,6 +179,18 @@ def test_a_detection_is_raised_once_and_no_unmerged_branch_is_lost(fleet):
     ]
     with pytest.raises(TaskFailed, match="untidy"):
         fleet.finish(fleet.client.submit_plan(schedules["fleet-test"].plan))
+
+
+def test_a_repository_with_no_tests_gets_advice_from_an_agent_that_only_reads(fleet):
+    repo, model = fleet.make("untested", {"sum.py": "def add(a, b): ..."}), fleet.cluster.model
+    prompt = model.script("untested at", call("read_file", path=f"{repo.path}/sum.py"))
+    report = asking.read(fleet.client, "fleet_scan", names=["untested"], propose=True)
+    (found,) = report["detections"]
+    fleet.cluster.holds(found["task_id"])
+    assert found["kind"] == "no_tests" and not model.seen(prompt)
+    assert fleet.finish(found["task_id"], approve=True) == {"advice": "def add(a, b): ..."}
+    offered = {tool["function"]["name"] for tool in model.seen(prompt)[0]["tools"]}
+    assert offered == {"list_directory", "read_file"}
 
 
 def test_a_push_over_http_runs_nothing_of_the_repository_and_never_forces(fleet, tmp_path):
