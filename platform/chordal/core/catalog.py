@@ -23,6 +23,11 @@ class Catalog:
 
     def capability(self, name: str) -> Definition:
         if name not in self.capabilities:
+            if "*" in name:
+                raise InvalidInput(
+                    f"{name!r} is a glob, where a capability's whole name is needed. "
+                    "Globs go in an agent's `only`."
+                )
             raise InvalidInput(unknown("capability", name, self.capabilities))
         return self.capabilities[name]
 

@@ -40,6 +40,8 @@ def _describe(event: Event, data: dict[str, Any]) -> str:
             return call(data["capability"], data["arguments"])
         case journal.RETURNED:
             return ("error: " if data.get("error") else "") + str(data["content"])
+        case journal.WAITING if isinstance(data["state"], dict):
+            data = data["state"]
         case journal.HELD:
             hold = Hold.load(data["hold"])
             return f"{hold.kind} {hold.id}: {hold.reason}"
