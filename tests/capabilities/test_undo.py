@@ -13,11 +13,13 @@ from chordal.interfaces import workspace
 from chordal_capabilities.versions import MAX_KEPT_BYTES
 from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call, results
+from support import samples
 
 NAMES = "write_file edit_file read_file run_command create_checkpoint undo_last_change pin_file"
-NAMES += " unpin_file undo_task scribe"
+NAMES += " unpin_file undo_task scribe send_mail"
 PROJECT = """
-policy: {autonomy: proactive, allow: [run_command, scribe]}
+capabilities: [sample_tools]
+policy: {autonomy: proactive, allow: [run_command, scribe, send_mail]}
 agents: {scribe: {description: Writes files., capabilities: [write_file]}}
 """
 sandboxed = pytest.mark.skipif(
@@ -27,7 +29,8 @@ sandboxed = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("undo"), {"chordal.yaml": PROJECT}) as cluster:
+    files = samples.FILES | {"chordal.yaml": PROJECT}
+    with Cluster(tmp_path_factory.mktemp("undo"), files) as cluster:
         second = cluster.worker("capabilities")
         cluster.start_as_one()
         second.ready()
@@ -106,6 +109,11 @@ def test_an_edit_of_a_protected_file_is_held_with_its_diff(here, cluster):
     cluster.client.cancel(task)
     assert here.undo({"id": task}).whole
     assert (here / "chordal.yaml").read_text() == "one\ntwo\n"
+
+
+def test_the_report_names_the_calls_that_undo_cannot_take_back(here):
+    undone = here.undo(here.run(here.write("a", "x"), call("send_mail", to="ops")))
+    assert undone.report.endswith("stands: send_mail") and not (here / "a").exists()
 
 
 def test_the_command_undoes_from_elsewhere_and_can_be_taken_back(here, cluster, tmp_path):

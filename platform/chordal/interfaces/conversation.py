@@ -4,7 +4,6 @@ with its tasks, so it can be resumed from anywhere."""
 from secrets import token_hex
 
 from chordal.client import Client
-from chordal.core import journal
 from chordal.core.errors import InvalidInput
 from chordal.core.handoff import AUTO
 from chordal.core.task import Summary
@@ -64,25 +63,12 @@ class Conversation:
     def undo(self) -> workspace.Undone:
         """The latest task that did more than read. Each use goes one further back."""
         while self._tasks:
-            if self._acted(task_id := self._tasks.pop()):
+            if workspace.acts(self._client, task_id := self._tasks.pop()):
                 undone = workspace.undo(self._client, task_id)
                 asked = self._client.task(task_id).summary.prompt
                 self._notes.append(f"The user undid your work for {asked!r}:\n{undone.report}")
                 return undone
         raise InvalidInput("There is nothing to undo in this conversation.")
-
-    def _acted(self, task_id: str) -> bool:
-        progress, known = self._client.task(task_id), self._client.catalog().capabilities
-        refused = {
-            progress.holds[id].step
-            for id, decision in progress.decisions.items()
-            if decision.verdict != "approved" and progress.holds[id].kind == "approval"
-        }
-        names = (
-            e.data["capability"] for e in progress.find(journal.CALLED) if e.step not in refused
-        )
-        wrote = any(name in known and known[name].effect != "read" for name in names)
-        return wrote or any(map(self._acted, progress.subtasks.values()))
 
 
 def _prefix(client: Client) -> str:

@@ -10,6 +10,8 @@ from chordal.core.call import Result
 from chordal.core.errors import Conflict, InvalidInput, TaskFailed
 from chordal.core.progress import Progress
 
+_CHECKPOINTED = {"write_file", "edit_file", "run_command", "undo_last_change", "undo_task"}
+
 
 @dataclass(frozen=True)
 class Undone:
@@ -25,7 +27,24 @@ def undo(client: Client, task_id: str, by: str | None = None) -> Undone:
     plan, fields = _undoing(client, task_id)
     progress = _carry_out(client, client.submit_plan(plan, **fields), by)
     (result,) = _results(progress)
-    return Undone(progress.task.id, result.content, not result.error)
+    report = result.content
+    if others := sorted(acts(client, task_id) - _CHECKPOINTED):
+        report += f"\nUndo covers only files. Whatever else these did stands: {', '.join(others)}"
+    return Undone(progress.task.id, report, not result.error)
+
+
+def acts(client: Client, task_id: str) -> set[str]:
+    """The capabilities, other than reads, that a task and its subtasks called."""
+    called: set[str] = set()
+    for task in _family(client, task_id):
+        refused = {
+            task.holds[id].step
+            for id, decision in task.decisions.items()
+            if decision.verdict != "approved" and task.holds[id].kind == "approval"
+        }
+        called |= {e.data["capability"] for e in task.find(journal.CALLED) if e.step not in refused}
+    known = client.catalog().capabilities
+    return {name for name in called if name in known and known[name].effect != "read"}
 
 
 def preview_undo(client: Client, task_id: str) -> str:
