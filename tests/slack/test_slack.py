@@ -3,6 +3,9 @@ from contextlib import closing
 
 import pytest
 
+from chordal import Settings
+from chordal.interfaces.slack.commands import Commands
+from chordal.project import Project
 from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import Refusal, call
 from support import samples
@@ -157,6 +160,17 @@ def test_memory_keeps_to_its_tenant(cluster, slack):
     for words in ("memory", "memory invoices"):
         (answer,) = slack.thread(slack.write("UDEV", f"{AT} {words}"), 1)
         assert "Fridays" in text_of(answer) and "secret" not in text_of(answer)
+
+
+def test_status_keeps_to_its_tenant(cluster, tmp_path):
+    (tmp_path / "chordal.yaml").write_text("slack: {tenant: north}")
+    commands = Commands(Project.load(Settings.load(config=tmp_path / "chordal.yaml")))
+    tasks = [cluster.submit("wait", require_approval=True, tenant=t) for t in ("north", "south")]
+    (own,), _ = map(cluster.holds, tasks)
+    (line,) = commands.status([], cluster.client, "UOPS").splitlines()
+    assert own.id in line
+    for task in tasks:
+        cluster.client.cancel(task)
 
 
 def test_a_channel_gets_holds_failures_and_a_digest(cluster, slack, unique):
