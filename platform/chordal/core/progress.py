@@ -1,6 +1,6 @@
 """Where a task stands, worked out from its journal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Self
@@ -192,6 +192,12 @@ class Progress:
         for agent in self.successors:
             bounds = bounds.within(agent)
         return bounds
+
+    def family(self, find: Callable[[str], Self]) -> Iterator[Self]:
+        """The task and its subtasks, to any depth."""
+        yield self
+        for child in self.subtasks.values():
+            yield from find(child).family(find)
 
     @property
     def open_subtasks(self) -> list[str]:

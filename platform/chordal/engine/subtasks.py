@@ -96,10 +96,7 @@ def family(stores: Stores, task_id: str) -> dict[str, list[Event]]:
     top = stores.task(task_id)
     while top.task.parent:
         top = stores.task(top.task.parent.id)
-    members = [top]
-    for member in members:
-        members += map(stores.task, member.subtasks.values())
-    return {member.task.id: member.events for member in members}
+    return {member.task.id: member.events for member in top.family(stores.task)}
 
 
 def cancel_orphan(stores: Stores, task_id: str) -> None:

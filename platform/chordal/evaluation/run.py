@@ -199,9 +199,7 @@ def _score(metric: Metric, case: Case, verdict: Item | None) -> tuple[float, str
 
 def _family(client: Client, task_id: str | None) -> Iterator[Progress]:
     with suppress(NotFound):
-        yield (progress := client.task(task_id or ""))
-        for child in progress.subtasks.values():
-            yield from _family(client, child)
+        yield from client.task(task_id or "").family(client.task)
 
 
 def _result(case: Case, metrics: list[Metric]) -> dict[str, Any]:

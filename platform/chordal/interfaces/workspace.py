@@ -1,6 +1,6 @@
 """Acting on the workspace for a person. Only capability workers see it, so each act is a plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ def undo(client: Client, task_id: str, by: str | None = None) -> Undone:
 def acts(client: Client, task_id: str) -> set[str]:
     """The capabilities, other than reads, that a task and its subtasks called."""
     called: set[str] = set()
-    for task in _family(client, task_id):
+    for task in client.task(task_id).family(client.task):
         refused = {
             task.holds[id].step
             for id, decision in task.decisions.items()
@@ -70,7 +70,7 @@ def pinned(client: Client, paths: Sequence[str], tenant: str | None = None) -> s
 
 
 def _undoing(client: Client, task_id: str) -> tuple[dict[str, object], dict[str, Any]]:
-    family = list(_family(client, task_id))
+    family = [*client.task(task_id).family(client.task)]
     for each in family:
         if not each.outcome:
             raise Conflict(
@@ -80,12 +80,6 @@ def _undoing(client: Client, task_id: str) -> tuple[dict[str, object], dict[str,
     call = {"capability": "undo_task", "arguments": {"tasks": ids}}
     fields = {"tenant": family[0].task.request.tenant, "context": {"undo": ids}}
     return {"title": f"Undo task {task_id}", "calls": [call]}, fields
-
-
-def _family(client: Client, task_id: str) -> Iterator[Progress]:
-    yield (progress := client.task(task_id))
-    for child in progress.subtasks.values():
-        yield from _family(client, child)
 
 
 def _carry_out(client: Client, task_id: str, by: str | None) -> Progress:
