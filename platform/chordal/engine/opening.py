@@ -165,10 +165,13 @@ class Opening:
             named = (*named, *available(REMEMBER, RECALL))[:MAX_OFFERED]
         if not (count := min(search, MAX_OFFERED - len(named))):
             return list(named)
-        # One more than is wanted, to learn whether the finder would have anything to find.
         tenant = progress.task.request.tenant
-        matches = self._search().search(catalog, progress.prompt, count + 1, allowed, tenant)
-        names = [*named, *(match.name for match in matches[:count])]
-        if len(matches) > count and len(names) + 2 < MAX_OFFERED:  # For it, a find and the pager.
+        matches = self._search().search(catalog, progress.prompt, count, allowed, tenant)
+        names = [*named, *(match.name for match in matches)]
+        findable = (
+            each.searchable and name not in names and allowed(name)
+            for name, each in catalog.capabilities.items()
+        )
+        if len(names) + 2 < MAX_OFFERED and any(findable):  # For it, a find and the pager.
             names += available(FINDER)
         return names
