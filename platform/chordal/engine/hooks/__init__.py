@@ -13,15 +13,13 @@ from chordal.engine.usercode import UserCode
 
 
 class Hooks:
-    def __init__(self, code: UserCode, everywhere: Sequence[Hook] = ()) -> None:
-        """`everywhere` are hooks for every agent."""
+    def __init__(self, code: UserCode) -> None:
         self._code = code
-        self._everywhere = everywhere
 
     def of(self, agent: Agent) -> Sequence[Hook]:
         """The guards come first wherever they are listed, and the rest in their order."""
         if not (agent.hooks or agent.context):
-            return self._everywhere
+            return ()
         guards: list[Guard] = []
         own: list[Hook] = [ContextFiles(self._code.project.folder)]
         for position, spec in enumerate(agent.hooks):
@@ -34,4 +32,4 @@ class Hooks:
                     own.append(Check(CheckOptions.load(options), position, self._code))
                 case _:
                     own.append(self._code.hook(spec))
-        return [Guards(guards), *self._everywhere, *own]
+        return [Guards(guards), *own]
