@@ -39,8 +39,9 @@ class Served(Cluster):
         )
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def served(tmp_path_factory):
+    """One for each module, since the search learns from every task that a test runs."""
     environment = {"CHORDAL_API_TOKENS": json.dumps(TOKENS), "CHORDAL_INBOX": "inbox"}
     with Served(tmp_path_factory.mktemp("served"), FILES, **environment) as cluster:
         server = cluster.start_as_one().serve()
@@ -49,6 +50,6 @@ def served(tmp_path_factory):
         assert "Traceback" not in server.log
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ops(served):
     return served.api("ops")

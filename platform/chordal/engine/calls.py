@@ -1,6 +1,7 @@
 """Running a call. The policy is applied again here, where the code is."""
 
 import logging
+import random
 import time
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import wait
@@ -203,7 +204,9 @@ class Calls:
         spec = spec.replace(definition=mine.definition.hash)
         if spec.approved or spec.waived:
             spec = spec.replace(must_ask="the capability has changed since the call was approved")
-        return Onward(wire.call(scope, step, spec, mine.definition))
+        # Redis serves waiting workers in turn, so without a pause an old and a new one could pass
+        # the call back and forth for ever, each making it over to its own definition.
+        return Onward(wire.call(scope, step, spec, mine.definition), random.uniform(0.01, 0.3))
 
     def _await(self, awaitable: Awaitable[Any], stopped: Flag) -> Any:
         future = self._setup.portal.start_task_soon(partial(_awaited, awaitable))
