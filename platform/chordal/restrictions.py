@@ -24,4 +24,4 @@ def check(project: Project, names: Collection[str]) -> None:
                 raise InvalidInput(
                     f"{problem}. Did you mean {meant!r}? If it is yet to come, write '{glob}*'."
                 )
-            logger.warning("%s, so this `%s` entry has no effect for now.", problem, section)
+            logger.warning("%s, so this `%s` entry has no effect yet.", problem, section)

@@ -304,7 +304,7 @@ def test_without_a_sandbox_nothing_runs_and_nobody_is_asked(load, monkeypatch):
 @pytest.mark.parametrize(
     ("section", "words"),
     [
-        ("hosts: [https://pypi.org]", "line 2.*no scheme"),
+        ("hosts: [https://api.example.com]", "line 2.*no scheme"),
         ("hosts: {a.test: {headers: {A: '${UNSET_NAME}'}}}", "line 2.*UNSET_NAME"),
         ("read: [missing]", "line 2.*missing"),
     ],

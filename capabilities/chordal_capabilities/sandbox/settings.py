@@ -12,7 +12,7 @@ MAX_SECONDS = 3600
 
 def _host_name(name: str) -> str:
     if not re.fullmatch(r"(\*\.)?[a-z0-9]([a-z0-9.-]*[a-z0-9])?(:\d{1,5})?", name.lower()):
-        raise ValueError("expected a host name such as pypi.org, with no scheme or path")
+        raise ValueError("expected a host name such as api.example.com, with no scheme or path")
     return name.lower()
 
 
