@@ -12,6 +12,7 @@ from chordal_workers.testing.cluster import until
 SETTLE_SECONDS = 30
 
 # Leases are left alone: they stand for workers being alive, which they still are.
+# Returns the entries that are due now.
 _SHIFT = """
 local keys = redis.call('KEYS', 'chordal:gate:recent:*')
 keys[#keys + 1] = 'chordal:due'
@@ -21,9 +22,15 @@ for _, key in ipairs(keys) do
     if kind ~= 'step' and kind ~= 'taken' then redis.call('ZINCRBY', key, -ARGV[1], entry) end
   end
 end
+local now = redis.call('TIME')
+return redis.call('ZRANGE', 'chordal:due', '-inf', now[1] * 1000 + now[2] / 1000 + 250, 'BYSCORE')
 """
 # The milliseconds until a hold, a limit or a wait is over; or -1 while a worker has work.
+# A sweep puts an entry off while it is dealt with, so one that was due counts until it is gone.
 _NEXT = """
+for _, entry in ipairs(ARGV) do
+  if redis.call('ZSCORE', 'chordal:due', entry) then return -1 end
+end
 for _, pattern in ipairs({'chordal.*', 'chordal:taken:*', 'chordal:running:*'}) do
   if #redis.call('KEYS', pattern) > 0 then return -1 end
 end
@@ -42,6 +49,7 @@ return 1e15
 class Clock:
     def __init__(self, client: Client, policy: Policy) -> None:
         self._stores, self._policy, self._ahead = client.stores, policy, 0.0
+        self._owed: list[bytes] = []
 
     @property
     def now(self) -> float:
@@ -60,17 +68,22 @@ class Clock:
             enabled = [s for s in self._stores.catalog.current().schedules.values() if s.enabled]
             times = [(schedule, schedule.after(now)) for schedule in enabled]
             step = min(left, max(wait, 1), *(due - now + 0.001 for _, due in times))
-            self._stores.ledger.link("EVAL", _SHIFT, 0, round(step * 1000))
-            self._ahead, left = self._ahead + step, left - step
+            self._shift(step)
+            left -= step
             for schedule, due in times:
                 if due <= self.now:
                     schedules.fire(self._stores, self._policy, schedule, due, due)
+
+    def _shift(self, seconds: float) -> None:
+        due = self._stores.ledger.link("EVAL", _SHIFT, 0, round(seconds * 1000))
+        self._owed = [entry for entry in due if entry.startswith((b"hold|", b"limit|"))]
+        self._ahead += seconds
 
     def _settle(self) -> float:
         """Let the workers catch up. Returns the seconds until the next thing is due."""
 
         def idle() -> float:
-            seconds = int(self._stores.ledger.link("EVAL", _NEXT, 0)) / 1000
+            seconds = int(self._stores.ledger.link("EVAL", _NEXT, 0, *self._owed)) / 1000
             return seconds if seconds > 0.25 else 0
 
         with suppress(TimeoutError):  # A call that never ends is for a time limit to stop.
