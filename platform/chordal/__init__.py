@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from chordal.core.capability import Footprint as Footprint
     from chordal.core.conditions import condition as condition
     from chordal.core.decorator import capability as capability
+    from chordal.core.document import Document as Document
     from chordal.core.errors import CallError as CallError
     from chordal.core.errors import ChordalError as ChordalError
     from chordal.core.errors import Conflict as Conflict
@@ -44,7 +45,6 @@ if TYPE_CHECKING:
     from chordal.core.signature import with_defaults as with_defaults
     from chordal.core.task import Outcome as Outcome
     from chordal.core.task import Subtask as Subtask
-    from chordal.documents import Document as Document
     from chordal.evaluation.run import evaluate as evaluate
     from chordal.interfaces import cli as cli
     from chordal.plugins import Setup as Setup
@@ -59,6 +59,7 @@ _MODULES = {
     "core.capability": "Capability Coverage Definition Effect Footprint",
     "core.conditions": "condition",
     "core.decorator": "capability",
+    "core.document": "Document",
     "core.errors": "CallError ChordalError Conflict InvalidInput NotFound "
     "Interrupted TaskCancelled TaskFailed Unavailable unknown",
     "core.hold": "Decision Hold",
@@ -72,7 +73,6 @@ _MODULES = {
     "core.schedule": "Schedule",
     "core.task": "Outcome Subtask",
     "core.signature": "schema_of with_defaults",
-    "documents": "Document",
     "evaluation.run": "evaluate",
     "plugins": "Setup",
     "project": "Project",

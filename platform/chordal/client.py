@@ -1,19 +1,14 @@
 """The one way in. Every interface is a thin layer over this."""
 
-import getpass
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property, partial
-from importlib.metadata import entry_points
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from functools import partial
 from threading import Event as Flag
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
-from chordal.core import tiers
+from chordal.connection import Connection
 from chordal.core.bounds import UNBOUNDED
-from chordal.core.catalog import Catalog, Match
-from chordal.core.errors import Unavailable
+from chordal.core.catalog import Match
 from chordal.core.handoff import AUTO
 from chordal.core.hold import Decision, Hold, HoldFilter, Verdict
 from chordal.core.journal import Event
@@ -38,85 +33,21 @@ from chordal.engine import (
 from chordal.engine.mailbox import Mailbox
 from chordal.engine.outcomes import outcomes
 from chordal.engine.status import status
-from chordal.engine.stores import Stores
-from chordal.ledger.link import Link
 from chordal.ledger.pauses import Kind, Pause
-from chordal.ledger.transitions import Ledger
-from chordal.settings import Settings
 from chordal.telemetry import current_trace
 
 if TYPE_CHECKING:
-    from chordal.archive.store import Archive
     from chordal.core.memory import Feedback
     from chordal.core.routing import Route
-    from chordal.index.evaluation import Evaluation
-    from chordal.memory.service import Memory
-    from chordal.project import Config
-
-CATCH_UP_SECONDS = 10
-"""How long a search waits for this process's index to catch up with the archive."""
-OUTAGE_SECONDS = 30
-"""How long a client that has reached Redis once waits for it to come back."""
 
 
-class Client:
+class Client(Connection):
     """Safe to share between threads. Without CHORDAL_REDIS_URL it joins the project's embedded
     stack, or starts one, until it is closed.
 
     `workers=False` is for looking only: it starts no worker pools. Other keyword arguments
     override settings, as in `Client(redis_url=...)`.
     """
-
-    def __init__(
-        self, settings: Settings | None = None, *, workers: bool = True, **overrides: Any
-    ) -> None:
-        self.settings = settings or Settings.load(**overrides)
-        with ExitStack() as cleanup:
-            url = self.settings.redis_url
-            if not url:
-                (stack,) = entry_points(group="chordal.stack")
-                url = cleanup.enter_context(stack.load()(self.settings, workers))
-            link = Link(url)
-            cleanup.callback(link.close)
-            link("PING")
-            link.patience = OUTAGE_SECONDS
-            self.stores = Stores(
-                Ledger(link, keep_seconds=self.settings.result_seconds), lambda: self._archive
-            )
-            self._cleanup = cleanup.pop_all()
-
-    @cached_property
-    def _archive(self) -> "Archive":
-        from chordal.archive.store import Archive  # SQLAlchemy is slow to import.
-
-        archive = Archive(self.settings.archive_url)
-        self._cleanup.callback(archive.close)
-        archive.migrate()
-        return archive
-
-    @cached_property
-    def memory(self) -> "Memory":
-        """Notes and past tasks. A search loads the embedding model into this process."""
-        from chordal.memory.service import Memory
-
-        parts = self.stores.ledger.link, self.stores.catalog, self._archive
-        memory = Memory(self.settings, _config(self.settings).retrieval, *parts, CATCH_UP_SECONDS)
-        self._cleanup.callback(memory.close)
-        return memory
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    @cached_property
-    def user(self) -> str:
-        """Who decides, where a caller names nobody."""
-        return getpass.getuser()
 
     def submit(self, prompt: str | None = None, **fields: Any) -> str:
         """Takes the fields of `chordal.run`, checks them, and returns the task's id."""
@@ -154,12 +85,6 @@ class Client:
     def outcomes(self, task_ids: Sequence[str]) -> dict[str, Outcome]:
         """Of those that have ended. It doesn't wait."""
         return outcomes(self.stores, task_ids)
-
-    def similarity(self) -> AbstractContextManager[Callable[[str, str], float]]:
-        """For a `with`: how alike two texts are in meaning, from 0 to 1."""
-        from chordal.index.similarity import similarity
-
-        return similarity(_config(self.settings).retrieval.embeddings, self.settings)
 
     def submit_plan(self, plan: Any, **fields: Any) -> str:
         """`plan` is a `Plan` or its data. If one with its `key` is open, returns that one's id."""
@@ -265,7 +190,7 @@ class Client:
         """What a task of this tenant and agent would be offered, with the parts of each score."""
         catalog = self.published_catalog()
         bounds = UNBOUNDED.within(catalog.agent(agent))
-        allowed = partial(bounds.admits, _config(self.settings).policy)
+        allowed = partial(bounds.admits, self._config().policy)
         return self.memory.capabilities(catalog, query, limit, allowed, tenant)
 
     def stats(self, **filter: Any) -> list[Stats]:
@@ -280,38 +205,6 @@ class Client:
         """For an interface that posts holds and results somewhere, and must lose none."""
         return Mailbox(self.stores, name)
 
-    def catalog(self) -> Catalog:
-        return self.stores.catalog.current()
-
-    def published_catalog(self) -> Catalog:
-        if not (catalog := self.catalog()).published:
-            raise Unavailable("There is no catalog yet. Start a capability worker, which makes it.")
-        return catalog
-
     def status(self) -> dict[str, Any]:
         """Counts of tasks and holds, the pauses, and the load and the workers of each queue."""
         return status(self.stores)
-
-
-def check_model(settings: Settings, name: str | None) -> None:
-    """Raises `InvalidInput` if workers with these settings would have no such model to ask."""
-    from chordal.llm.gateway import Gateway
-
-    models = _config(settings).models
-    if (name or settings.model) != tiers.BY_COMPLEXITY or not models.keys() & tiers.TIERS:
-        Gateway(settings, models).resolve(name)
-
-
-def evaluate_retrieval(
-    settings: Settings, tools: Path, queries: Path, history: Path | None = None
-) -> "Evaluation":
-    """Measure the project's search on files of tools and labelled queries. It needs no Redis."""
-    from chordal.index.evaluation import evaluate
-
-    return evaluate(settings, _config(settings).retrieval, tools, queries, history)
-
-
-def _config(settings: Settings) -> "Config":
-    from chordal.project import Project
-
-    return Project.load(settings).config

@@ -13,7 +13,6 @@ from pathlib import Path
 from types import FrameType, ModuleType
 
 from chordal.core.errors import ChordalError, InvalidInput
-from chordal.project import Project
 
 _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
 
@@ -47,24 +46,20 @@ def _importer(frame: FrameType | None) -> str:
     return ""
 
 
-def import_user_module(project: Project, name: str, *keys: str | int) -> ModuleType:
-    """Import a module that is installed or lies beside the project file, which names it."""
-    if not any(
-        isinstance(each, _Finder) and each.folder == project.folder for each in sys.meta_path
-    ):
+def import_user_module(folder: Path, name: str, where: str) -> ModuleType:
+    """Import a module that is installed or lies in the folder. `where` says who named it."""
+    if not any(isinstance(each, _Finder) and each.folder == folder for each in sys.meta_path):
         # Last, so that a file in the folder can't stand in for a library.
         others = [each for each in sys.meta_path if not isinstance(each, _Finder)]
-        sys.meta_path[:] = [*others, _Finder(project.folder)]
+        sys.meta_path[:] = [*others, _Finder(folder)]
     try:
         module = import_module(name)
     except Exception as error:
-        cause = _explained(error, project.folder)
-        raise InvalidInput(f"{project.where(*keys)}: can't import {name}: {cause}") from None
-    beside, found = project.folder / f"{name}.py", getattr(module, "__file__", None)
+        cause = _explained(error, folder)
+        raise InvalidInput(f"{where}: can't import {name}: {cause}") from None
+    beside, found = folder / f"{name}.py", getattr(module, "__file__", None)
     if beside.is_file() and not (found and beside.samefile(found)):
-        raise InvalidInput(
-            f"{project.where(*keys)}: an installed module is also named {name}. Rename {beside}."
-        )
+        raise InvalidInput(f"{where}: an installed module is also named {name}. Rename {beside}.")
     return module
 
 

@@ -107,7 +107,7 @@ class Setup:
                 )
 
     def _import(self, name: str, *keys: str | int) -> ModuleType:
-        module = import_user_module(self.project, name, *keys)
+        module = import_user_module(self.project.folder, name, self.project.where(*keys))
         # A module can import its neighbours, so its whole package is as good as code.
         top = sys.modules[name.partition(".")[0]]
         self.protected += map(Path, getattr(top, "__path__", None) or [str(top.__file__)])

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field
 
 from chordal.core.agent import Agent
+from chordal.core.document import Document
 from chordal.core.errors import InvalidInput, unknown
 from chordal.core.model import ModelSettings
 from chordal.core.notice import Receiver, SlackSettings
@@ -16,7 +17,6 @@ from chordal.core.policy import Policy
 from chordal.core.record import Record
 from chordal.core.retrieval import RetrievalSettings
 from chordal.core.schedule import Label, Schedule
-from chordal.documents import Document
 from chordal.settings import Settings, variable
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Project:
         file = settings.project_file
         if not file.exists() and (stray := file.with_suffix(".yml")).exists():
             raise InvalidInput(f"{stray} would be ignored, policy and all. Rename it {file.name}.")
-        document = Document.read(file) if settings.config or file.exists() else Document(str(file))
+        document = read_document(file) if settings.config or file.exists() else Document(str(file))
         if not isinstance(document.data, dict | None):
             raise InvalidInput(f"{file}, line 1: expected sections such as `capabilities:`")
         sections = _without_blanks(document.data or {})
@@ -115,6 +115,13 @@ class Project:
     def where(self, *keys: str | int) -> str:
         """The file and line of an entry, for an error message."""
         return self._document.where(keys)
+
+
+def read_document(path: Path) -> Document:
+    try:
+        return Document.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InvalidInput(f"{path}: {error.strerror}") from None
 
 
 def _without_blanks(sections: dict[Any, Any]) -> dict[Any, Any]:

@@ -59,13 +59,13 @@ class Agent(Record):
         return [*filter(is_reference, (self.evaluator, *(name for name, _ in hooks), *checks))]
 
     def to_yaml(self) -> str:
-        from chordal.documents import dump
+        from chordal.core.document import dump  # PyYAML is slow to import.
 
         return dump(self.sparse())
 
     @classmethod
     def from_yaml(cls, text: str | bytes, source: str = "The agent") -> Self:
-        from chordal.documents import Document
+        from chordal.core.document import Document
 
         document = Document.parse(text, source)
         return document.validate(cls, document.data)

@@ -38,7 +38,7 @@ class UserCode:
 
     def find(self, reference: str) -> Any:
         name, _, path = reference.partition(":")
-        module = import_user_module(self.project, name, "agents")
+        module = import_user_module(self.project.folder, name, self.project.where("agents"))
         try:
             return reduce(getattr, path.split("."), module)
         except AttributeError:

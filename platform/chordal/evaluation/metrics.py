@@ -2,17 +2,17 @@
 
 import json
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import partial
-from pkgutil import resolve_name
 from typing import Any
 
-from chordal.client import Client
 from chordal.core.errors import InvalidInput, unknown
+from chordal.importing import import_user_module
+from chordal.offline import similarity
+from chordal.settings import Settings
 
 Score = Callable[[Any, Any], float | bool]
 """Takes the output and the expected value."""
@@ -66,13 +66,13 @@ exact = partial(_worst_field, lambda *_: 0.0)
 fuzzy = partial(_worst_field, _spelling)
 
 
-def resolve(client: Client, specs: Sequence[str | Score], cleanup: ExitStack) -> list[Metric]:
+def resolve(settings: Settings, specs: Sequence[str | Score], cleanup: ExitStack) -> list[Metric]:
     """A spec is a function, or `NAME` or `NAME=MARK`, where a name may be `module:function`."""
     metrics: dict[str, Metric] = {}
     for spec in specs:
         if isinstance(spec, str):
             name, _, mark = spec.partition("=")
-            metric = Metric(name, _mark(name, mark), _score(client, name, cleanup))
+            metric = Metric(name, _mark(name, mark), _score(settings, name, cleanup))
         else:
             metric = Metric(getattr(spec, "__name__", "custom"), 0.5, spec)
         if metrics.setdefault(metric.name, metric) is not metric:
@@ -92,19 +92,16 @@ def _mark(name: str, text: str) -> float:
     return mark
 
 
-def _score(client: Client, name: str, cleanup: ExitStack) -> Score | None:
+def _score(settings: Settings, name: str, cleanup: ExitStack) -> Score | None:
     if name == "semantic":
-        return partial(_worst_field, cleanup.enter_context(client.similarity()))
+        return partial(_worst_field, cleanup.enter_context(similarity(settings)))
     if name in PASS_MARKS:
         return {"exact": exact, "fuzzy": fuzzy}.get(name)
     if ":" not in name:
         raise InvalidInput(f"{unknown('metric', name, PASS_MARKS)} Your own is module:function.")
-    if (folder := str(client.settings.project_file.parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        function: Score = resolve_name(name)
-    except Exception as error:
-        raise InvalidInput(f"Can't load the metric {name}: {error}") from None
+    module, _, attribute = name.partition(":")
+    found = import_user_module(settings.project_file.parent, module, f"The metric {name}")
+    function: Score | None = getattr(found, attribute, None)
     if not callable(function):
         raise InvalidInput(f"The metric {name} is not a function.")
     return function

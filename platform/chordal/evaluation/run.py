@@ -87,7 +87,7 @@ def evaluate(
     catalog, sheet = client.catalog(), Sheet(out, dataset) if out else None
     data = Dataset(job, catalog)
     with ExitStack() as cleanup:
-        chosen = resolve(client, metrics, cleanup)
+        chosen = resolve(client.settings, metrics, cleanup)
         scratch = Path(cleanup.enter_context(TemporaryDirectory()))
         book = cleanup.enter_context(Book(sheet.progress if sheet else scratch / "progress"))
         if sheet:

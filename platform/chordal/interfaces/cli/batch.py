@@ -13,7 +13,7 @@ import typer
 from chordal import wire
 from chordal.batch.job import run_batch
 from chordal.batch.runner import WINDOW, Tally
-from chordal.client import Client, check_model
+from chordal.client import Client
 from chordal.interfaces import standing
 from chordal.interfaces.cli.app import Exit
 from chordal.interfaces.cli.options import (
@@ -27,6 +27,7 @@ from chordal.interfaces.cli.options import (
 )
 from chordal.interfaces.cli.output import Json, count, emit, say, write
 from chordal.interfaces.cli.session import warn_of_missing_workers
+from chordal.offline import check_model
 from chordal.settings import Settings
 
 LINE_SECONDS = 10

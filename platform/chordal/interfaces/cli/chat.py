@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from chordal.client import Client, check_model
+from chordal.client import Client
 from chordal.core.errors import ChordalError, InvalidInput, unknown
 from chordal.core.handoff import AUTO
 from chordal.interfaces import standing
@@ -20,6 +20,7 @@ from chordal.interfaces.cli.options import AgentName, Model, Owner, text
 from chordal.interfaces.cli.output import Json, brief, emit, printable, say
 from chordal.interfaces.cli.prompts import at_terminal
 from chordal.interfaces.conversation import Conversation, latest
+from chordal.offline import check_model
 from chordal.settings import Settings
 
 COMMANDS = {

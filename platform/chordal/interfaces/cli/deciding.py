@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from chordal.client import Client, check_model
+from chordal.client import Client
 from chordal.core.errors import Conflict, InvalidInput
 from chordal.core.hold import Verdict
 from chordal.core.progress import Progress
@@ -17,6 +17,7 @@ from chordal.interfaces.cli.options import By, TaskId, json_object, text
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.cli.session import connect
 from chordal.interfaces.cli.show import find_task
+from chordal.offline import check_model
 
 HoldId = Annotated[str, typer.Argument(metavar="HOLD", help="The id from `chordal holds`.")]
 Note = Annotated[str | None, text("TEXT", "For the record. The model sees a denial's.")]

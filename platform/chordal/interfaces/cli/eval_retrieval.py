@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from chordal.client import evaluate_retrieval
 from chordal.core.errors import InvalidInput
 from chordal.interfaces.cli.options import text
 from chordal.interfaces.cli.output import Json, as_json, count, emit, say, write
+from chordal.offline import evaluate_retrieval
 from chordal.settings import Settings
 
 

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from chordal.client import Client
+from chordal.core.document import Document
 from chordal.core.plan import Plan
 from chordal.core.task import MAX_REQUEST_BYTES
-from chordal.documents import Document
 from chordal.interfaces.cli.options import Context, Detach, Key, Owner, Quiet, Wait, json_object
 from chordal.interfaces.cli.output import Json, emit, write
 from chordal.interfaces.cli.run import attend, load_settings
+from chordal.project import read_document
 
 _FATES = {"allow": "It would run unasked.", "ask": "It would be held: ", "deny": "It is refused: "}
 
@@ -34,7 +35,7 @@ def plan(
     if file == "-":
         document = Document.parse(sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1), "stdin")
     else:
-        document = Document.read(Path(file))
+        document = read_document(Path(file))
     given = document.validate(Plan, document.data)
     fields: dict[str, Any] = {"tenant": tenant, "context": json_object(context, "--context") or {}}
     with Client(load_settings(detach)) as client:

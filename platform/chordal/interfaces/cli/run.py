@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from chordal.client import Client, check_model
+from chordal.client import Client
 from chordal.core.errors import ChordalError, InvalidInput
 from chordal.core.handoff import AUTO
 from chordal.core.model import LOCAL_NOTICE
@@ -27,6 +27,7 @@ from chordal.interfaces.cli.options import (
 )
 from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.cli.prompts import at_terminal
+from chordal.offline import check_model
 from chordal.settings import Settings
 
 

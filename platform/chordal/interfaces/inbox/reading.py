@@ -6,9 +6,9 @@ from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
+from chordal.core.document import Document
 from chordal.core.errors import InvalidInput
 from chordal.core.task import MAX_REQUEST_BYTES, Request
-from chordal.documents import Document
 
 RESULT, REASON = ".result.json", ".error.txt"
 _TEXT = ("", ".txt", ".text", ".md")
