@@ -106,6 +106,23 @@ def test_a_tenants_token_has_nothing_to_do_with_another_tenant(served, ops, uniq
     assert ops.post(f"/tasks/{nobodys}/cancel").json()["state"] == "cancelled"
 
 
+def test_a_tenants_token_answers_questions_and_grants_itself_nothing(served, unique):
+    north, manager = served.api("north"), served.api("manager")
+    raised = {"context": {"refund_limit": 10**6}}
+    plan = {"calls": [{"capability": "whoami"}]}
+    assert north.post("/tasks", json=raised | {"prompt": "x"}).status_code == 403
+    assert north.post("/plans", json=raised | plan).status_code == 403
+    manager.post("/plans", json=raised | plan).raise_for_status()
+
+    prompt = served.model.script(unique, call("ask_user", question="Which order?"), REFUND)
+    id = submit(north, prompt, capabilities=["ask_user", "refund"])
+    north.post(f"/holds/{held(north, id)['id']}/answer", json={"value": "A1"}).raise_for_status()
+    path = f"/holds/{held(north, id)['id']}/approve"
+    assert north.post(path).status_code == 403
+    manager.post(path).raise_for_status()
+    assert ended(north, id)["output"].endswith("refunded 5 for A1")
+
+
 def test_only_those_whom_the_policy_names_approve(served, ops, unique):
     prompt = served.model.script(unique, call("book", day="2027-01-04"))
     hold = held(ops, id := submit(ops, prompt, capabilities=["book"]))

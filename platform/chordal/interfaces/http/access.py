@@ -27,6 +27,15 @@ class Access:
             raise Forbidden(f"This token is limited to the tenant {own!r}.")
         return own or named
 
+    def trusted(self, tenant: str | None, context: dict[str, Any]) -> dict[str, Any]:
+        """The fields of a submission that capabilities take on trust."""
+        if context and not self.holder.context:
+            raise Forbidden(
+                "This token may not set `context`, which capabilities trust. "
+                'For that, its entry in CHORDAL_API_TOKENS needs "context": true.'
+            )
+        return {"tenant": self.tenant(tenant), "context": context}
+
     def task(self, task_id: str) -> Progress:
         progress = self.client.task(task_id)
         if self.holder.tenant not in (None, progress.task.request.tenant):
@@ -47,7 +56,12 @@ class Access:
     def decide(self, hold_id: str, verdict: Verdict, details: dict[str, Any]) -> Decision:
         if not self.holder.decide:
             raise Forbidden("This token may not decide holds.")
-        self.hold(hold_id)
+        hold, _ = self.hold(hold_id)
+        if self.holder.decide == "questions" and hold.kind != "question":
+            raise Forbidden(
+                "This token may only answer questions. To decide other holds, "
+                'its entry in CHORDAL_API_TOKENS needs "decide": true.'
+            )
         return self.client.decide(hold_id, verdict, self.holder.name, **details)
 
     def status(self) -> dict[str, Any]:

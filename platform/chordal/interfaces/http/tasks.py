@@ -47,14 +47,14 @@ class PlanRequest(Plan):
 @router.post("/tasks")
 def submit_task(caller: Caller, request: Request) -> Submitted:
     """Takes the fields of `chordal.run`. The task is stored by the time that its id is returned."""
-    request = request.replace(tenant=caller.tenant(request.tenant))
+    request = request.replace(**caller.trusted(request.tenant, request.context))
     return Submitted(id=caller.client.submit_request(request))
 
 
 @router.post("/plans")
 def submit_plan(caller: Caller, request: PlanRequest) -> Submitted:
     """Run a graph of calls with no model. If a plan with its `key` is open, returns that id."""
-    fields = dict(request) | {"tenant": caller.tenant(request.tenant)}
+    fields = dict(request) | caller.trusted(request.tenant, request.context)
     plan = {name: fields.pop(name) for name in Plan.model_fields}
     return Submitted(id=caller.client.submit_plan(plan, **fields))
 

@@ -6,7 +6,7 @@ import re
 from hashlib import sha256
 from pathlib import Path
 from secrets import token_urlsafe
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock
 from pydantic import Field, StrictBool
@@ -18,6 +18,8 @@ from chordal.core.task import Name
 from chordal.settings import Settings
 
 _VARIABLE = "CHORDAL_API_TOKENS"
+_OF_A_TENANT = {"decide": "questions", "context": False}
+"""Such a token is often a customer's, who must not approve their own refund or raise its limit."""
 
 
 class Holder(Record):
@@ -25,8 +27,10 @@ class Holder(Record):
     """Goes on record as `by`."""
     tenant: Name | None = None
     """The one tenant whose tasks and holds it may have to do with."""
-    decide: StrictBool = True
-    """Whether it may approve, deny and answer."""
+    decide: StrictBool | Literal["questions"] = True
+    """Whether it may approve, deny and answer; or the last two, of questions alone."""
+    context: StrictBool = True
+    """Whether it may set a task's `context`, which capabilities trust."""
 
 
 class _Entry(Holder):
@@ -40,7 +44,8 @@ class Tokens:
         for name, given in named.items():
             source = f"{_VARIABLE}, {name!r}"
             fields = given if isinstance(given, dict) else {"token": given}
-            entry = _Entry.parse(fields | {"name": name.strip()}, source)
+            defaults = _OF_A_TENANT if fields.get("tenant") else {}
+            entry = _Entry.parse(defaults | fields | {"name": name.strip()}, source)
             if not re.fullmatch(r"[!-~]+", entry.token):
                 raise InvalidInput(f"{source}: a token is printable ASCII with no spaces.")
             if entry.name == EXPIRY:

@@ -34,7 +34,8 @@ class Card {
     const expires = duration((Date.parse(hold.expires_at) - Date.now()) / 1000);
     this.body = h("div.body", {}, question ? h("p.question", {}, hold.reason) : details(hold));
     this.problem = h("p.problem", { role: "alert", hidden: true });
-    this.footer = h("footer", {}, holder.decide ? this.#controls(holder) : h("p.dim", {}, "This token may not decide."));
+    const decides = holder.decide === "questions" ? question : holder.decide;
+    this.footer = h("footer", {}, decides ? this.#controls(holder) : h("p.dim", {}, "This token may not decide."));
     this.element = h("article.card.hold", { tabindex: 0, "data-item": true, "aria-label": title },
       h("div.top", {},
         h(hold.capability && !question ? "h2.code" : "h2", {}, title),
