@@ -56,7 +56,9 @@ def test_queued_tasks_are_forgotten_with_no_worker_and_old_ones_expire(tmp_path,
         client.submit(unique, tenant=unique)
         spared = client.submit("spared", tenant="another", search=0)
         cluster.celery.send_task("chordal.run", [unique], {"tenant": unique}, queue="chordal.tasks")
+        link("CONFIG", "SET", "maxmemory", 1)  # Forgetting is one way to make room.
         assert client.forget(unique).cancelled == 2
+        link("CONFIG", "SET", "maxmemory", 0)
         assert not files_with(cluster, unique)
 
         cluster.start("tasks")

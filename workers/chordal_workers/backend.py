@@ -11,4 +11,5 @@ class Backend(RedisBackend):
         try:
             super()._set(key, value, expires)
         except OutOfMemoryError:
-            self.client.eval(source("status"), 0, key, value, expires or self.expires)
+            self.client.eval(source("force"), 0, "SET", key, value, "EX", expires or self.expires)
+            self.client.publish(key, value)

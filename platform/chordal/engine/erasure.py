@@ -108,5 +108,6 @@ def _load(stores: Stores, task_ids: Sequence[str]) -> list[Progress]:
 def _erase(stores: Stores, task_ids: Sequence[str]) -> None:
     # Results first: after a crash, only the archive says which they were.
     stores.ledger.link("DEL", *map(wire.result_key, task_ids))
-    stores.ledger.link("UNLINK", *(f"chordal:checkpoints:{task_id}" for task_id in task_ids))
+    for kept in ("checkpoints", "notion"):
+        stores.ledger.link("UNLINK", *(f"chordal:{kept}:{task_id}" for task_id in task_ids))
     stores.archive.erase(task_ids)

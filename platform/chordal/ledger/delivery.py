@@ -4,8 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from chordal.ledger.due import KEY as DUE
 from chordal.ledger.fitness import server_info
-from chordal.ledger.link import Command, Full, Link, script
+from chordal.ledger.link import Command, Full, Link, forced, script
 
 PRIORITIES = ("", "\x06\x163", "\x06\x166", "\x06\x169")
 """What kombu appends to a queue's name for each band of priorities, highest first."""
@@ -54,7 +55,7 @@ class Delivery:
 
     def resend(self, queue: str, messages: Sequence[bytes], delay: float = 0) -> None:
         at, prefix = int((time.time() + delay) * 1000), f"send|{queue}|".encode()
-        self.link.pipeline(*((*script("due"), prefix + message, at) for message in messages))
+        self.link.pipeline(*(forced("ZADD", DUE, at, prefix + message) for message in messages))
 
     def lineage(self) -> Lineage:
         info = server_info(self.link)
@@ -85,9 +86,7 @@ def workers(link: Link) -> list[list[str]]:
 def mentions(link: Link, queue: str, text: bytes) -> bool:
     """Whether a message that waits for this queue's workers, now or later, has the text."""
     keys = [(queue + priority).encode() for priority in PRIORITIES]
-    cursor = None
-    while cursor != b"0":
-        cursor, found = link("ZSCAN", "chordal:due", cursor or 0, "COUNT", 1000)
+    for found in link.pages("ZSCAN", DUE):
         if any(entry.startswith(b"send|") and text in entry for entry in found):
             return True
         prefix = f"taken|{queue}|".encode()

@@ -16,10 +16,10 @@ class Due:
 
     def add(self, kind: str, subject: str, at: float) -> None:
         """Have some worker's handler for `kind` called at this time, or move that time."""
-        self._link.run("due", f"{kind}|{subject}", int(at * 1000))
+        self._link.force("ZADD", KEY, int(at * 1000), f"{kind}|{subject}")
 
     def send(self, queue: str, message: bytes, at: float) -> None:
-        self._link.run("due", b"send|%b|%b" % (queue.encode(), message), int(at * 1000))
+        self._link.force("ZADD", KEY, int(at * 1000), b"send|%b|%b" % (queue.encode(), message))
 
     def remove(self, kind: str, subject: str) -> None:
         self._link("ZREM", KEY, f"{kind}|{subject}")

@@ -37,7 +37,7 @@ def check_server(link: Link) -> list[str]:
             f"{name} has maxmemory-policy {info['maxmemory_policy']}, so it may evict unfinished "
             "tasks or their results. Set maxmemory-policy to noeviction."
         )
-    if (found := int(link.run("settle", "chordal:format", FORMAT))) > FORMAT:
+    if (found := int(_settled(link, "chordal:format", str(FORMAT)))) > FORMAT:
         raise InvalidInput(f"{name} holds a ledger of format {found}. Upgrade Chordal to read it.")
     if info["aof_enabled"] == "0":
         return [f"{name} has appendonly off, so a restart of it loses unfinished tasks."]
@@ -51,9 +51,14 @@ def check_server(link: Link) -> list[str]:
 
 def check_archive(link: Link, identity: str) -> None:
     """Finished tasks go to whichever worker's archive is first, so all must have the same."""
-    if link.run("settle", "chordal:archive", identity).decode() != identity:
+    if _settled(link, "chordal:archive", identity) != identity:
         raise InvalidInput(
             f"Redis at {link.address} belongs to another archive. Give every worker the same "
             "CHORDAL_DATABASE_URL (or, with SQLite, the same CHORDAL_HOME). To change the archive "
             "on purpose, delete the Redis key chordal:archive."
         )
+
+
+def _settled(link: Link, key: str, value: str) -> str:
+    """The key's value, which is this one unless it had another."""
+    return str((link.force("SET", key, value, "NX", "GET") or value.encode()).decode())

@@ -8,7 +8,7 @@ import logging
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha1
@@ -50,6 +50,11 @@ def script(name: str, when_full: bool = True) -> Command:
     sha = sha1(text.encode(), usedforsecurity=False).hexdigest()
     _sources[sha] = text
     return ("EVALSHA", sha, 0)
+
+
+def forced(*command: Part) -> Command:
+    """A write that a full Redis must take too."""
+    return (*script("force"), *command)
 
 
 class _Connection:
@@ -110,6 +115,9 @@ class Link:
     def run(self, name: str, *arguments: Part) -> Any:
         return self.pipeline((*script(name), *arguments))[0]
 
+    def force(self, *command: Part) -> Any:
+        return self.pipeline(forced(*command))[0]
+
     def pipeline(self, *commands: Command) -> list[Any]:
         """The replies to several commands, sent at once on one connection."""
         since, pause = None, 0.0
@@ -130,6 +138,14 @@ class Link:
                 logger.debug(problem)
                 time.sleep(pause)
                 pause = min(0.5, pause * 2 + 0.02)
+
+    def pages(self, *scan: Part, match: str = "*", options: Command = ()) -> Iterator[list[bytes]]:
+        """Each page of a SCAN or ZSCAN that is not empty."""
+        cursor = None
+        while cursor != b"0":
+            cursor, page = self(*scan, cursor or 0, "MATCH", match, "COUNT", 1000, *options)
+            if page:
+                yield page
 
     def _attempt(self, commands: Sequence[Command]) -> list[Any]:
         try:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from chordal.ledger.due import KEY as DUE
-from chordal.ledger.link import Link, Part
+from chordal.ledger.fitness import server_info
+from chordal.ledger.link import Link
 from chordal.ledger.transitions import REVOKED_SECONDS
 
 PAGE = 1000
@@ -22,7 +23,7 @@ class Remains:
     def tasks_of(self, tenant: str) -> list[str]:
         """The unarchived ones."""
         found = []
-        for page in self._pages("ZSCAN", "chordal:live"):
+        for page in self._link.pages("ZSCAN", "chordal:live"):
             ids = page[::2]
             owners = self._link.pipeline(*(("HGET", b"chordal:task:" + id, "tenant") for id in ids))
             found += [id for id, owner in zip(ids, owners, strict=True) if owner == tenant.encode()]
@@ -30,11 +31,12 @@ class Remains:
 
     def bury(self, task_id: str) -> bool:
         """Have a task's message ignored if it still arrives. False if the task has ended."""
-        return bool(self._link("SET", f"chordal:done:{task_id}", 1, "EX", REVOKED_SECONDS, "NX"))
+        key = f"chordal:done:{task_id}"
+        return bool(self._link.force("SET", key, 1, "EX", REVOKED_SECONDS, "NX"))
 
     def withdraw(self, condemn: Callable[[bytes], bool]) -> None:
         """Remove the waiting messages for which `condemn` is true."""
-        for page in self._pages("ZSCAN", DUE, match="send|*"):
+        for page in self._link.pages("ZSCAN", DUE, match="send|*"):
             if doomed := [entry for entry in page[::2] if condemn(entry.split(b"|", 2)[2])]:
                 self._link("ZREM", DUE, *doomed)
         # Lists of taken messages come last, since that is where the others' messages go.
@@ -57,22 +59,22 @@ class Remains:
         """Have Redis write its append-only file anew, without what was deleted. Hosted ones may
         refuse."""
         try:
-            if b"aof_enabled:1" not in self._settled():  # One that began earlier is no use.
+            if self._settled().get("aof_enabled") != "1":  # One that began earlier is no use.
                 return False
             self._link("BGREWRITEAOF")
-            return b"aof_last_bgrewrite_status:ok" in self._settled()
+            return self._settled().get("aof_last_bgrewrite_status") == "ok"
         except RuntimeError:
             return False
 
-    def _settled(self) -> bytes:
+    def _settled(self) -> dict[str, str]:
         """The state of persistence once no rewrite is under way, or nothing if that takes long."""
         deadline = time.monotonic() + REWRITE_SECONDS
         while time.monotonic() < deadline:
-            info: bytes = self._link("INFO", "persistence")
-            if b"aof_rewrite_in_progress:1" not in info and b"aof_rewrite_scheduled:1" not in info:
+            info = server_info(self._link, "persistence")
+            if "1" not in (info.get("aof_rewrite_in_progress"), info.get("aof_rewrite_scheduled")):
                 return info
             time.sleep(0.05)
-        return b""
+        return {}
 
     def _messages(self, key: bytes) -> Iterator[bytes]:
         """Pages overlap, because acknowledgements shift a list as we read it."""
@@ -82,15 +84,4 @@ class Remains:
             start += PAGE
 
     def _keys(self, pattern: str, type: str) -> Iterator[list[bytes]]:
-        return self._pages("SCAN", match=pattern, options=("TYPE", type))
-
-    def _pages(
-        self, *command: Part, match: str = "*", options: tuple[Part, ...] = ()
-    ) -> Iterator[list[bytes]]:
-        cursor = None
-        while cursor != b"0":
-            cursor, page = self._link(
-                *command, cursor or 0, "MATCH", match, "COUNT", PAGE, *options
-            )
-            if page:
-                yield page
+        return self._link.pages("SCAN", match=pattern, options=("TYPE", type))

@@ -17,7 +17,7 @@ from chordal.core.journal import Event
 from chordal.core.secrets import Secrets
 from chordal.core.task import Scope, Task
 from chordal.ledger.entries import LiveBond, bond_key, decode, encode, events_channel
-from chordal.ledger.link import Link, Part, script
+from chordal.ledger.link import Link, Part, forced, script
 from chordal.ledger.recent import NOTHING, Recent
 from chordal.ledger.screening import screen_events, screen_hold, screen_json
 
@@ -224,7 +224,8 @@ class Ledger:
         self.link("DEL", f"chordal:revoked:{task_id}")
 
     def set_status(self, status: Status) -> None:
-        self.link.run("status", status.key, status.value, self._keep_seconds)
+        store = forced("SET", status.key, status.value, "EX", self._keep_seconds)
+        self.link.pipeline(store, ("PUBLISH", status.key, status.value))
 
     def note(self, task_id: str, event: Event) -> None:
         events = screen_events(self.secrets, [event])

@@ -30,6 +30,10 @@
 -- chordal:told:ID      string  that a notice was posted; expires. chordal:memo:... likewise
 -- chordal:followers    hash    by task, the mailboxes and addresses that hear of it
 -- chordal:checkpoint...        undo's, mapped in chordal_capabilities/checkpoints.lua
+-- chordal:notion:ID    hash    what a task has fetched from Notion; expires
+-- chordal:catalog      hash    what each source offers; chordal:definitions has them by hash
+-- chordal:vector:...   string  a shared embedding; expires
+-- chordal:format       string  the version of these keys; chordal:archive, whose ledger this is
 -- chordal:due          zset    KIND|..., by time: everything that happens later
 --
 -- A step is queued -> running -> gone. From running it may go back to queued, or by way of
