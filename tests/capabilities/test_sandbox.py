@@ -3,6 +3,7 @@ import os
 import socket
 import sys
 import threading
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -94,6 +95,18 @@ def test_a_command_works_in_the_workspace_and_its_failure_is_told(start):
     assert tools("run_command", command="yes | head -1; cat; mktemp >/dev/null") == "y\n"
     assert tools("run_python", code="import yaml\nprint(6 * 7)") == "42\n"
     assert "ZeroDivisionError" in tools("run_python", code="1 / 0")
+
+
+def test_commands_get_the_workspaces_environment_only_if_it_is_active(project, load, monkeypatch):
+    venv.create(".venv", symlinks=True)
+    put(next(Path(".venv/lib").glob("*/site-packages")) / "theirs.py", "print('found')")
+    assert "`.venv/bin/python`" in project("run_command", command="python -m theirs")
+    assert project("run_command", command=".venv/bin/python -m theirs") == "found\n"
+    monkeypatch.setenv("VIRTUAL_ENV", str(Path(".venv").absolute()))
+    monkeypatch.setenv("PATH", str(Path(".venv/bin").absolute()), prepend=":")
+    active = load(sandbox)
+    assert active("run_command", command="python -m theirs") == "found\n"
+    assert "Read-only" in active("run_command", command="touch .venv/bin/git")
 
 
 def test_nothing_outside_the_workspace_is_reached(start, tmp_path, monkeypatch, server):
@@ -211,7 +224,7 @@ def test_protected_files_can_be_read_and_not_changed(project, monkeypatch):
     Path("sub/deep").mkdir()
     Path("sub/deep/chordal.yaml").symlink_to("../../rules.yaml")
     monkeypatch.delitem(sys.modules, "own_tools", raising=False)
-    import_user_module(project.setup.project, "own_tools")
+    import_user_module(project.setup.project, "own_tools", "a test")
     try:
         assert "import own_lib" in project("run_command", command="cat own_tools.py")
         names = " ".join([*files, "chordal.yaml"])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from chordal import Call, CallError, Project, Result, Settings, Setup, capability
+from chordal_capabilities.sandbox import pythons
 from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
 from chordal_capabilities.sandbox.rules import coverage
 from chordal_capabilities.sandbox.sandbox import Finished as Finished
@@ -56,7 +57,7 @@ def load(setup: Setup) -> None:
         seconds = min(seconds or limit, limit)
         return sandbox.run(
             words, call, input=input.encode(), git=git, proxy=sandbox.proxy, seconds=seconds
-        ).result()
+        ).result(pythons.hints(sandbox.root))
 
     @capability(
         timeout=sandbox.timeout,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
 from chordal import Call, CallError, InvalidInput, Result, Setup
+from chordal_capabilities.sandbox import pythons
 from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
 from chordal_capabilities.sandbox.cell import Cell
 from chordal_capabilities.sandbox.guard import Guard
@@ -58,8 +59,8 @@ class Finished:
     def ok(self) -> bool:
         return not (self.code or self.stopped or self.refused)
 
-    def result(self) -> Result:
-        """For a model."""
+    def result(self, hints: Mapping[str, str] = {}) -> Result:
+        """For a model. A failure that prints a key of `hints` gets its value as a note."""
         notes = [self.errors.rstrip("\n")] if self.errors else []
         if self.stopped:
             notes.append(f"[The command was stopped: {self.stopped}.]")
@@ -71,7 +72,8 @@ class Finished:
                 f"{REFUSED} after its name: {', '.join(self.refused[:20])}. Use write_file, which "
                 f"asks a person, or another path.]"
             )
-        notes += [f"[{hint}]" for sign, hint in _HINTS.items() if self.code and sign in self.output]
+        signs = {**_HINTS, **hints} if self.code else {}
+        notes += {f"[{hint}]": None for sign, hint in signs.items() if sign in self.output}
         text = "\n".join(filter(None, [self.output.rstrip("\n"), *notes])) if notes else self.output
         return Result(text or "[The command succeeded and printed nothing.]", error=not self.ok)
 
@@ -117,10 +119,9 @@ class Sandbox:
             if not path.exists():
                 where = setup.project.where("sandbox", "read", position)
                 raise InvalidInput(f"{where}: {path} does not exist.")
-        wanted = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC.split()), sys.base_prefix, sys.prefix]
-        if (link := Path(sys.executable)).is_symlink():  # It may lead there by another name.
-            wanted.append(str((link.parent / link.readlink()).parent.parent))
-        paths = {Path(os.path.normpath(path)) for path in (*map(Path, wanted), *extra)}
+        system = map(Path, (*_SYSTEM, *(f"/etc/{name}" for name in _ETC.split())))
+        wanted = (*system, *pythons.readable(self.root), *extra)
+        paths = {Path(os.path.normpath(path)) for path in wanted}
         paths = {path for path in paths - {Path("/")} if path.exists()}
         self._readable = sorted(path for path in paths if paths.isdisjoint(path.parents))
         inherited = [
@@ -129,7 +130,7 @@ class Sandbox:
             if any(Path(folder).is_relative_to(path) for path in self._readable)
         ]
         self._environment = {
-            "PATH": ":".join([str(Path(sys.executable).parent), *inherited, _PATH]),
+            "PATH": ":".join([*pythons.programs(), *inherited, _PATH]),
             "LANG": "C.UTF-8",
             "TERM": "dumb",
             "PYTHONDONTWRITEBYTECODE": "1",
