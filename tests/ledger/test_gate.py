@@ -4,12 +4,14 @@ import threading
 
 import pytest
 
+from chordal import run_batch
 from chordal_workers.testing.cluster import Cluster, until
 
 PROJECT = """
 models:
   by-requests: {rpm: 3}
   by-tokens: {tpm: 70}
+  by-rows: {rpm: 1}
   two-at-once: {concurrency: 2}
 """
 
@@ -23,7 +25,7 @@ def limited(tmp_path_factory):
 
 
 def waiting(cluster, model):
-    return cluster.client.stores.ledger.link("LLEN", f"chordal:gate:waiting:{model}")
+    return cluster.client.status()["rate_limited"].get(model, 0)
 
 
 def let_a_minute_pass(cluster, model):
@@ -42,6 +44,19 @@ def test_requests_past_rpm_wait_for_the_next_minute_and_hold_no_worker(limited):
     until(lambda: waiting(limited, "by-requests") == 3 and len(limited.model.seen("rpm")) == 6)
     let_a_minute_pass(limited, "by-requests")
     assert [limited.client.result(task, 60)["output"] for task in tasks] == ["rpm"] * 9
+
+
+def test_a_batch_tells_that_it_waits(limited, tmp_path):
+    told = []
+
+    def watch(tally):
+        told.append(tally.rate_limited)
+        if tally.rate_limited:
+            let_a_minute_pass(limited, "by-rows")
+
+    rows, fields = [{"prompt": "a"}, {"prompt": "b"}], {"model": "by-rows", "search": 0}
+    tally = run_batch(limited.client, rows, out=tmp_path / "out.csv", on_progress=watch, **fields)
+    assert any(told) and (tally.succeeded, tally.rate_limited) == (2, False)
 
 
 def test_tpm_counts_the_tokens_that_the_model_reports(limited):

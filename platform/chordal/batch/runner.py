@@ -28,6 +28,8 @@ class Tally:
     reused: int = 0
     """Those of `succeeded` that an earlier run had finished."""
     held: int = 0
+    rate_limited: bool = False
+    """Whether no row ends just now, while turns wait for a model's rate limit."""
     cost: float = 0
     """In US dollars, with earlier runs."""
     stopped: Literal["budget", "held"] | None = None
@@ -170,7 +172,9 @@ class Runner:
         quiet = time.monotonic() - self._quiet_since
         if outcomes:
             self._quiet_since, self._tally.held = time.monotonic(), 0
+            self._tally.rate_limited = False
         elif quiet > 1:
+            self._tally.rate_limited = bool(self._client.status()["rate_limited"])
             self._tally.held = sum(bool(self._client.holds(task_id=id)) for id in self._flying)
             if self._tally.held == len(self._flying) and not self._pace.wait:
                 self._tally.stopped = "held"

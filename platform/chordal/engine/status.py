@@ -4,7 +4,7 @@ from typing import Any
 
 from chordal import wire
 from chordal.engine.stores import Stores
-from chordal.ledger import delivery
+from chordal.ledger import delivery, gate
 from chordal.ledger.pauses import Pauses
 
 
@@ -18,4 +18,5 @@ def status(stores: Stores) -> dict[str, Any]:
         for name in sorted(names)
     }
     paused = [pause.plain() for pause in Pauses(link).current()]
-    return stores.queries.counts() | {"queues": queues, "paused": paused}
+    waits = {"paused": paused, "rate_limited": gate.waiting(link)}
+    return stores.queries.counts() | {"queues": queues} | waits

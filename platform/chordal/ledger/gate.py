@@ -37,5 +37,11 @@ class Gate:
         return self._link.run("gate", action, model, *self._limits.get(model, (0, 0, 0)), *rest)
 
 
+def waiting(link: Link) -> dict[str, int]:
+    """How many turns wait, by model."""
+    models = sorted(model.decode() for model in link("SMEMBERS", "chordal:gates"))
+    return {model: turns for model in models if (turns := link("LLEN", waiting_list(model)))}
+
+
 def waiting_list(model: str) -> str:
     return f"chordal:gate:waiting:{model}"

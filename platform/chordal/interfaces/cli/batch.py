@@ -107,7 +107,8 @@ def summary(tally: Tally) -> str:
     parts = [f"{tally.succeeded:,} of {count(tally.rows, 'row')} succeeded"]
     others = {"from earlier runs": tally.reused, "failed": tally.failed, "held": tally.held}
     parts += [f"{number:,} {what}" for what, number in others.items() if number]
-    return ", ".join(parts) + (f", ${tally.cost:.4f}" if tally.cost else "")
+    parts += [f"${tally.cost:.4f}"] if tally.cost else []
+    return ", ".join(parts) + ("; waiting for the rate limit" if tally.rate_limited else "")
 
 
 @contextmanager

@@ -104,6 +104,10 @@ class Follower:
             ):
                 self._unserved.add(what)
                 say(f"The {what} is paused, so the task may wait for `chordal resume`.", "yellow")
+        for model in status["rate_limited"]:
+            if (what := f"model {model}") not in self._unserved:
+                self._unserved.add(what)
+                say(f"The {what} is at its rate limit, so the task may wait.", "yellow")
         for name, queue in status["queues"].items():
             needed = queue["queued"] or (name == "chordal.capabilities" and not published)
             if needed and not queue["workers"] and name not in self._unserved:

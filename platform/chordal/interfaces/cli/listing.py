@@ -36,6 +36,8 @@ def status(json: Json = False) -> None:
     for pause in found["paused"]:
         what, waiting = f"{pause['kind']} {pause['name']}", count(pause["waiting"], "step")
         write(f"Paused by {pause['by']}: {what}, with {waiting} waiting", "yellow")
+    for model, turns in found["rate_limited"].items():
+        write(f"At its rate limit: model {model}, with {count(turns, 'turn')} waiting", "yellow")
     if found["embedded"]:
         write(f"Embedded state: {found['home']}")
     if found["flower"]:
