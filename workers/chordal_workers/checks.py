@@ -90,7 +90,9 @@ def model(settings: Settings, project: Project) -> str:
         name, *_ = [gateway.resolve(name) for name in named] or [gateway.resolve(None)]
         if not brief[name].base_url and repository(brief[name].model or name):
             if not find_spec("mistralrs"):
-                raise InvalidInput("A local model needs an extra: pip install 'chordal[local]'.")
+                raise InvalidInput(
+                    "A local model needs an extra: install Chordal as `chordal[local]`."
+                )
             return f"{name} is installed. It was not started, which may take a download."
         gateway.complete(ModelRequest(name, [{"role": "user", "content": "Reply with OK."}]))
     return f"{name} answers."

@@ -10,7 +10,7 @@ def load(setup: Setup) -> None:
         return
     if not find_spec("notion_client"):
         where = setup.project.where("notion")
-        raise InvalidInput(f"{where}: this needs an extra: pip install 'chordal[notion]'")
+        raise InvalidInput(f"{where}: this needs an extra: install Chordal as `chordal[notion]`.")
     from chordal_capabilities.notion.agent import install
 
     install(setup)

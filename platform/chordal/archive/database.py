@@ -119,5 +119,5 @@ def _postgresql(url: URL) -> Engine:
     except ImportError:
         raise InvalidInput(
             "CHORDAL_DATABASE_URL names PostgreSQL, which needs an extra: "
-            "pip install 'chordal[postgres]'"
+            "install Chordal as `chordal[postgres]`."
         ) from None

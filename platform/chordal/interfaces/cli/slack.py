@@ -26,7 +26,7 @@ def serve(settings: Settings, ready: Callable[[], object]) -> None:
     if not (bot_token and app_token):
         raise InvalidInput("Set SLACK_BOT_TOKEN (xoxb-...) and SLACK_APP_TOKEN (xapp-...).")
     if not find_spec("slack_bolt"):
-        raise InvalidInput("Slack needs an extra: pip install 'chordal[slack]'")
+        raise InvalidInput("Slack needs an extra: install Chordal as `chordal[slack]`.")
     from chordal.interfaces.slack import serving
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

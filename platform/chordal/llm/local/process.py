@@ -61,7 +61,7 @@ class LocalServers:
 
     def _start(self, repository: str) -> Address:
         if not find_spec("mistralrs"):
-            raise TaskFailed("A local model needs an extra: pip install 'chordal[local]'.")
+            raise TaskFailed("A local model needs an extra: install Chordal as `chordal[local]`.")
         key = token_urlsafe()
         child = self._children[repository] = subprocess.Popen(
             # -P keeps the working directory, where a model may write, off the import path.
