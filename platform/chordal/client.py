@@ -17,7 +17,7 @@ from chordal.core.progress import Progress
 from chordal.core.radius import Radius
 from chordal.core.schedule import Standing
 from chordal.core.stats import Stats, StatsFilter
-from chordal.core.task import Outcome, Request, State, Summary, TaskFilter
+from chordal.core.task import Outcome, Request, State, Summary, Task, TaskFilter
 from chordal.core.tree import Tree
 from chordal.engine import (
     asking,
@@ -62,7 +62,11 @@ class Client(Connection):
                 task = task.replace(agent=task.agent.replace(model=self.settings.model))
             else:
                 task = task.replace(request=task.request.replace(model=self.settings.model))
-        lifecycle.submit(self.stores, task, lifecycle.scope_of(task, trace=current_trace()))
+        return self._submit(task)
+
+    def _submit(self, task: Task) -> str:
+        scope = lifecycle.scope_of(task, trace=current_trace())
+        self.stores.replicas.lasting(lambda: lifecycle.submit(self.stores, task, scope))
         return task.id
 
     def retry(
@@ -75,8 +79,7 @@ class Client(Connection):
         """Submit a new task that goes on from where this one failed or was cancelled, or that
         takes turn `from_turn` and the later ones anew. Returns its id."""
         task = retrying.prepare(self.stores, task_id, from_turn, limits or {}, model)
-        lifecycle.submit(self.stores, task, lifecycle.scope_of(task, trace=current_trace()))
-        return task.id
+        return self._submit(task)
 
     def last_attempt(self, task_id: str) -> str:
         """The id of the task's latest retry, or its own."""

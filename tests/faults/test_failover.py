@@ -1,6 +1,7 @@
 """A real replica is promoted, without the primary's last writes."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
@@ -62,8 +63,8 @@ def test_a_failover_repeats_no_side_effect_and_leaves_nothing_stuck(replicated):
         key = "second thought" if promoted.is_set() else "first thought"
         return [call("look", key=key, gated=True)]
 
-    def submit(prompt, *replies):
-        return rig.submit(prompt, *replies, capabilities=["look", "pay"])
+    def submit(prompt, *replies, **fields):
+        return rig.submit(prompt, *replies, capabilities=["look", "pay"], **fields)
 
     # The replica has these claims, and will miss how the steps end.
     tasks = {
@@ -73,6 +74,10 @@ def test_a_failover_repeats_no_side_effect_and_leaves_nothing_stuck(replicated):
     }
     rig.started("paid")
     until(lambda: rig.model.seen("unclaimed") and rig.model.seen("rethought"))
+    unwanted, cancelled = (
+        submit(name, [call("look", key=name)], require_approval=True) for name in "uc"
+    )
+    (hold,), _ = rig.holds(unwanted), rig.holds(cancelled)
     # It has this message, and will miss the task's admission and claim.
     rig.command("cancel_consumer", queue="chordal.tasks")
     rig.model.script("unadmitted", after(promoted, echo))
@@ -88,7 +93,20 @@ def test_a_failover_repeats_no_side_effect_and_leaves_nothing_stuck(replicated):
     until(lambda: "waits for a Redis replica" in rig.workers["tasks"].log)
     assert not rig.runs("unclaimed")
 
+    # These reach only the old primary, so they must not have been acknowledged.
+    rig.client.stores.replicas.look()
+    writers = ThreadPoolExecutor()
+    late = writers.submit(rig.submit, "late", search=0)
+    denial = writers.submit(rig.client.deny, hold.id, "ops")
+    cancel = writers.submit(rig.client.cancel, cancelled, "ops")
+    until(lambda: rig.model.seen("late"))
+    until(lambda: len(rig.client.outcomes([unwanted, cancelled])) == 2)
+    assert not (late.done() or denial.done() or cancel.done())
+
     replica.promote()
+    writers.shutdown()
+    assert (denial.result().by, cancel.result()) == ("ops", "cancelled")
+    assert rig.output(late.result()) == "late"
     promoted.set()
     rig.started("second thought")
     rig.release("first thought")

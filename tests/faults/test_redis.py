@@ -135,3 +135,29 @@ def test_workers_serve_a_redis_that_comes_back_empty(rig, unique):
         rig.client.result(paying, 90)
     until(lambda: rig.client.catalog().published and rig.raw.exists("chordal:archive"))
     assert rig.output(rig.ask("anew", call("pay", key="anew"))) == "done anew"
+
+
+def test_a_redis_that_comes_back_from_a_snapshot_repeats_no_side_effect(tmp_path):
+    with Rig(tmp_path) as rig:
+        rig.raw.config_set("appendonly", "no")
+        rig.start_as_one()
+        saved = threading.Event()
+
+        def pays(_request):
+            return saved.wait(90) and [call("pay", key="old")]
+
+        old = rig.submit("old", pays, capabilities=["pay"])
+        until(lambda: rig.model.seen("old"))
+        rig.raw.save()
+        saved.set()
+        assert rig.output(old) == "done old"
+        # Redis tells its uptime in whole seconds.
+        until(lambda: rig.raw.time()[0] > rig.client.task(old).created)
+        rig.kill_redis()
+        rig.redis.start("appendonly no")
+
+        assert rig.output(rig.ask("new", call("pay", key="new"))) == "done new"
+        (hold,) = rig.holds(old)
+        assert (hold.kind, len(rig.runs("old"))) == ("interrupted", 1)
+        rig.client.approve(hold.id, "ops")
+        until(lambda: len(rig.runs("old")) == 2)

@@ -24,7 +24,7 @@ from chordal.core.record import storable
 from chordal.core.task import Subtask
 from chordal.engine import subtasks
 from chordal.engine.dispatch import bounds_of, holding
-from chordal.engine.recovery import Onward, interrupt
+from chordal.engine.recovery import Onward, interrupt, may_have_run_before
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
 from chordal.engine.vetting import Vetting
@@ -158,10 +158,8 @@ class Calls:
                 fields = {"kind": "approval", "reason": ruling.reason, "preview": preview}
                 return Onward(holding(scope, step, spec, definition, self._policy, **fields))
 
-        once = not definition.idempotent and spec.state is None
-        if once and not self._stores.replicas.confirm(claim):
-            call.stopped.set()
-            raise CallError("The call is no longer this worker's to run.")
+        if not definition.idempotent and spec.state is None:
+            self._ensure_first_run(claim, call)
         value = capability.run(call, spec.arguments)
         if isawaitable(value):
             value = self._await(value, call.stopped)
@@ -180,6 +178,14 @@ class Calls:
             case Result(content, error):
                 return Result.of(content, error)
         return Result.of(value)
+
+    def _ensure_first_run(self, claim: Claim, call: Call) -> None:
+        if not (primary := self._stores.replicas.confirm(claim)):
+            call.stopped.set()
+            raise CallError("The call is no longer this worker's to run.")
+        since = self._stores.rollbacks.latest(primary)
+        if since and may_have_run_before(self._stores, claim, since):
+            raise Interrupted("Redis has come back from a copy that may lack its last writes")
 
     def _collect(
         self, claim: Claim, spec: CallSpec, child: str, facts: dict[str, Any]

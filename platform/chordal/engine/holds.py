@@ -33,6 +33,12 @@ def _holds_under(stores: Stores, task_id: str) -> Iterator[Hold]:
 
 def decide(stores: Stores, verdict: Verdict, fields: dict[str, Any]) -> Decision:
     """Repeating a decision changes nothing; contradicting it raises `Conflict`."""
+    if verdict == "approved":  # Its call waits for a replica, so a lost one is only asked again.
+        return _decide(stores, verdict, fields)
+    return stores.replicas.lasting(lambda: _decide(stores, verdict, fields))
+
+
+def _decide(stores: Stores, verdict: Verdict, fields: dict[str, Any]) -> Decision:
     if verdict not in ("approved", "denied", "answered"):
         raise InvalidInput(f"A verdict is approved, denied or answered, not {verdict!r}.")
     now = datetime.now(UTC)

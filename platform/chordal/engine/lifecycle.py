@@ -87,6 +87,10 @@ def revoke(stores: Stores, task_id: str, by: str) -> bool:
 
 def cancel(stores: Stores, task_id: str, by: str) -> State:
     """Like `revoke`, but says how the task stands afterwards, or that there is none."""
+    return stores.replicas.lasting(lambda: _cancel(stores, task_id, by))
+
+
+def _cancel(stores: Stores, task_id: str, by: str) -> State:
     if not revoke(stores, task_id, by):
         if stores.is_on_its_way(task_id):
             outcome = Outcome(state=State.CANCELLED, error=f"Cancelled by {by}.")

@@ -21,7 +21,8 @@ def pause(stores: Stores, name: str, kind: Kind | None, by: str) -> Pause:
         names = known[kind] if kind else known["capability"] | known["agent"]
         raise InvalidInput(unknown(kind or "capability or agent", name, names))
     fields = {"kind": found, "name": name, "by": by, "at": datetime.now(UTC)}
-    return Pauses(stores.ledger.link).add(Pause.parse(fields, "The pause"))
+    wanted = Pause.parse(fields, "The pause")
+    return stores.replicas.lasting(lambda: Pauses(stores.ledger.link).add(wanted))
 
 
 def resume(stores: Stores, name: str, kind: Kind | None) -> Pause:

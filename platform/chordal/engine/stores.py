@@ -16,6 +16,7 @@ from chordal.ledger.catalog import CatalogStore
 from chordal.ledger.due import Due
 from chordal.ledger.queries import Queries
 from chordal.ledger.replicas import Replicas
+from chordal.ledger.rollbacks import Rollbacks
 from chordal.ledger.transitions import Ledger
 
 
@@ -28,6 +29,7 @@ class Stores:
         self.catalog = CatalogStore(ledger.link)
         self.due = Due(ledger.link)
         self.replicas = Replicas(ledger.link)
+        self.rollbacks = Rollbacks(ledger.link)
         self._open_archive = open_archive
 
     @cached_property

@@ -39,14 +39,23 @@ def check_server(link: Link) -> list[str]:
         )
     if (found := int(_settled(link, "chordal:format", str(FORMAT)))) > FORMAT:
         raise InvalidInput(f"{name} holds a ledger of format {found}. Upgrade Chordal to read it.")
+    if setting := unflushed(link, info):
+        return [
+            f"{name} has {setting}, so it can forget tasks when it or its machine stops. "
+            "For real work, set appendonly yes and appendfsync always."
+        ]
+    return []
+
+
+def unflushed(link: Link, info: dict[str, str]) -> str | None:
+    """The setting by which the server acknowledges a write that is not on disk, if it has one."""
     if info["aof_enabled"] == "0":
-        return [f"{name} has appendonly off, so a restart of it loses unfinished tasks."]
+        return "appendonly off"
     try:
         flush = link("CONFIG", "GET", "appendfsync")[1].decode()
     except RuntimeError:  # Managed services forbid CONFIG.
-        return []
-    worry = f"{name} has appendfsync {flush}, so a power cut can repeat a side effect. Use always."
-    return [] if flush == "always" else [worry]
+        return None
+    return None if flush == "always" else f"appendfsync {flush}"
 
 
 def check_archive(link: Link, identity: str) -> None:

@@ -3,6 +3,8 @@
 import logging
 import math
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from pydantic_core import from_json
 
@@ -13,7 +15,13 @@ from chordal.ledger.transitions import Claim
 
 REMEMBER_SECONDS = 60
 """A replica that has dropped off may be the next primary, so it is still waited for this long."""
+LOOK_SECONDS = 1
 WAIT_MS = 500
+# WAIT covers only what its own connection has written, and all that came before that.
+# PUBLISH is replicated, but costs no flush and works in a full Redis.
+_WAIT = ("PUBLISH", "chordal:replicated", ""), ("WAIT", 1, WAIT_MS)
+_INFO = ("INFO", "replication")
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
@@ -22,9 +30,12 @@ class Replicas:
         self._link = link
         self._seen = ("", -math.inf)
         """Which primary last had a replica, and when."""
+        self._looked = ("", False, -math.inf)
+        """Which primary it was at the last look, whether to wait for a replica, and when."""
 
     def look(self) -> None:
-        self._expected(server_info(self._link, "replication"))
+        info = server_info(self._link, "replication")
+        self._looked = info["master_replid"], self._expected(info), time.monotonic()
 
     def _expected(self, info: dict[str, str]) -> bool:
         now, primary = time.monotonic(), info["master_replid"]
@@ -32,13 +43,31 @@ class Replicas:
             self._seen = primary, now
         return self._seen[0] == primary and now - self._seen[1] < REMEMBER_SECONDS
 
-    def confirm(self, claim: Claim) -> bool:
-        """Wait until a failover could not undo this claim. False if it no longer stands."""
-        key = task_key(claim.scope.id)
-        look = ("HGET", key, f"step:{claim.step}"), ("INFO", "replication")
-        # WAIT covers only what its own connection has written, and all that came before that.
-        # PUBLISH is replicated, but costs no flush and works in a full Redis.
-        wait = ("PUBLISH", "chordal:replicated", ""), ("WAIT", 1, WAIT_MS)
+    def lasting(self, write: Callable[[], T]) -> T:
+        """Returns when a failover could not undo the write, which must be safe to repeat."""
+        if time.monotonic() - self._looked[2] > LOOK_SECONDS:
+            self.look()
+        while True:
+            primary, replicated, _ = self._looked
+            outcome = write()
+            if not replicated or self._copied(primary):
+                return outcome
+            self.look()
+
+    def _copied(self, primary: str) -> bool:
+        """False if another server has taken over, which may lack the write."""
+        while True:
+            info, _, acknowledged = self._link.pipeline(_INFO, *_WAIT)
+            facts = parse_info(info)
+            if facts["master_replid"] != primary:
+                return False
+            if acknowledged or not self._expected(facts):
+                return True
+
+    def confirm(self, claim: Claim) -> str | None:
+        """Wait until a failover could not undo this claim. Returns the replication id of the
+        primary that has it, or None if it no longer stands."""
+        look = ("HGET", task_key(claim.scope.id), f"step:{claim.step}"), _INFO
         stored, info = self._link.pipeline(*look)
         acknowledged = warned = 0
         while _stands(claim, stored):
@@ -48,13 +77,13 @@ class Replicas:
                 time.sleep(WAIT_MS / 1000)
                 stored, info = self._link.pipeline(*look)
             elif acknowledged or not self._expected(facts):
-                return True
+                return facts["master_replid"]
             else:
-                stored, info, _, acknowledged = self._link.pipeline(*look, *wait)
+                stored, info, _, acknowledged = self._link.pipeline(*look, *_WAIT)
                 if not (acknowledged or warned):
                     warned = True
                     logger.warning("A call of task %s waits for a Redis replica.", claim.scope.id)
-        return False
+        return None
 
 
 def _stands(claim: Claim, stored: bytes | None) -> bool:
