@@ -20,6 +20,7 @@ from chordal.core.schedule import Schedule
 from chordal.core.subagent import as_capability
 from chordal.importing import import_user_module
 from chordal.project import PLUGINS, Project
+from chordal.revisions import Revisions
 from chordal.settings import Settings, export
 
 if TYPE_CHECKING:
@@ -70,9 +71,12 @@ class Setup:
     def load(self) -> None:
         for name in self.project.config.secrets:
             export(name)
+        revisions = Revisions(self.project.folder, self.project.config.capabilities)
         for position, name in enumerate(self.project.config.capabilities):
             module = self._import(name, "capabilities", position)
-            self.provide(f"module {name}", vars(module).values())
+            found = {key: capability_of(value) for key, value in vars(module).items()}
+            revised = [revisions.revised(each, (name, key)) for key, each in found.items() if each]
+            self.provide(f"module {name}", revised)
             self.agents += [value for value in vars(module).values() if isinstance(value, Agent)]
             self.schedules += [v for v in vars(module).values() if isinstance(v, Schedule)]
         for agent in (*self.project.agents, *self.agents):
