@@ -18,7 +18,7 @@ Description = Annotated[
 ]
 
 _PARTS = re.compile(r"(\s*---[ \t]*\n.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
-# YAML would refuse `description: Set up: hooks`, and cut `description: Fix issue #1` short.
+# YAML would refuse `description: Set up: hooks`, and cut `description: Post to #ops` short.
 _PROSE = re.compile(
     r"^(description|compatibility):[ \t]+([^\s\"'|>#].*(?:\n[ \t]+\S.*)*)", re.MULTILINE
 )
