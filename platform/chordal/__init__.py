@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from chordal.core.journal import Event as Event
     from chordal.core.model import Reply as Reply
     from chordal.core.notice import Follow as Follow
+    from chordal.core.plan import DryRun as DryRun
     from chordal.core.plan import Plan as Plan
     from chordal.core.plan import PlannedCall as PlannedCall
     from chordal.core.radius import Radius as Radius
@@ -67,7 +68,7 @@ _MODULES = {
     "core.journal": "Event",
     "core.notice": "Follow",
     "core.model": "Reply",
-    "core.plan": "Plan PlannedCall",
+    "core.plan": "DryRun Plan PlannedCall",
     "core.radius": "Radius",
     "core.record": "Record",
     "core.schedule": "Schedule",

@@ -135,6 +135,17 @@ def test_a_proposal_is_what_scope_showed_and_is_asked_again_if_a_branch_moves(fl
     task_id = slack.merge(["asked", "topic", "main"], fleet.client, "U1").task_id
     (first,) = fleet.cluster.holds(task_id)
     assert scope == first.radius.plain() | {"unasked": False}
+    merge = {"action": "merge", "name": "asked", "source": "topic", "target": "main"}
+    looks = [
+        {"id": "scope", "capability": "fleet_scope", "arguments": {"actions": [merge]}},
+        {"id": "found", "capability": "fleet_discover"},
+    ]
+    Repo.make(fleet.cluster.project / "stray", {"a": ""}, fleet.cluster.folder / "stray.git", False)
+    seen = fleet.finish(fleet.client.submit_plan(looks))
+    assert seen["scope"] == first.radius.plain()
+    assert seen["found"]["entries"] == {"stray": {"path": "stray"}}
+    with pytest.raises(InvalidInput, match="outside the workspace"):
+        asking.read(fleet.client, "fleet_discover", path="..")
     assert (first.expires_at - first.created_at).total_seconds() == 1800
 
     asked.commit({"c": ""}, on="topic")

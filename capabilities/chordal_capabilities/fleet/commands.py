@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from chordal import InvalidInput, cli
+from chordal_capabilities.fleet import acting
+from chordal_capabilities.fleet.acting import OneOrAll
 
 if TYPE_CHECKING:
     from chordal_capabilities.fleet.fleet import Fleet
 
 app = typer.Typer(help="Look after many Git repositories.")
-scope = typer.Typer(help="Show what a command would touch, and whether it would run unasked.")
-app.add_typer(scope, name="scope", no_args_is_help=True)
+app.add_typer(acting.app)
 
-Name = Annotated[str, typer.Argument(help="The repository.")]
-OneOrAll = Annotated[str | None, typer.Argument(help="The repository. By default, all.")]
 Names = Annotated[list[str] | None, typer.Argument(help="The repositories. By default, all.")]
-Wait = Annotated[bool, typer.Option("--wait", help="With no terminal, wait for the decision.")]
 
 
 @contextmanager
@@ -162,82 +160,3 @@ def graph(name: OneOrAll = None, json: cli.Json = False) -> None:
         for key, label in labels.items():
             cli.write(f"{label}: {', '.join(own[key]) or 'nothing'}")
     return cli.write(f"Release order: {', '.join(facts['release_order'])}")
-
-
-@app.command()
-@scope.command()
-def merge(
-    context: typer.Context,
-    name: Name,
-    source: Annotated[str, typer.Argument(help="The branch to merge.")],
-    target: Annotated[str, typer.Argument(help="The branch to merge into.")],
-    wait: Wait = False,
-    json: cli.Json = False,
-) -> None:
-    """Merge a branch into another, if the result passes the tests."""
-    _act(
-        context, [{"action": "merge", "name": name, "source": source, "target": target}], wait, json
-    )
-
-
-@app.command()
-@scope.command()
-def test(
-    context: typer.Context,
-    name: OneOrAll = None,
-    branch: Annotated[str | None, typer.Option(help="By default, what is checked out.")] = None,
-    wait: Wait = False,
-    json: cli.Json = False,
-) -> None:
-    """Run the tests on what is committed."""
-    _act(context, [{"action": "test", "name": name, "source": branch}], wait, json)
-
-
-@app.command()
-@scope.command()
-def clean(
-    context: typer.Context, name: OneOrAll = None, wait: Wait = False, json: cli.Json = False
-) -> None:
-    """Delete local branches that are merged."""
-    _act(context, [{"action": "clean", "name": name}], wait, json)
-
-
-@app.command()
-@scope.command()
-def release(
-    context: typer.Context,
-    name: Name,
-    version: Annotated[str, typer.Argument(help="Such as 1.2.0.")],
-    push: Annotated[bool, typer.Option("--push", help="Push the tag and the branches.")] = False,
-    wait: Wait = False,
-    json: cli.Json = False,
-) -> None:
-    """Test, merge to main, tag, and update the dependents. It always asks."""
-    _act(
-        context, [{"action": "release", "name": name, "version": version, "push": push}], wait, json
-    )
-
-
-@app.command()
-@scope.command()
-def do(
-    context: typer.Context,
-    words: Annotated[str, typer.Argument(help="What to do.")],
-    wait: Wait = False,
-    json: cli.Json = False,
-) -> None:
-    """Have a model turn plain words into merges, tests, clean-ups and releases."""
-    _act(context, words, wait, json)
-
-
-def _act(context: typer.Context, asked: Sequence[Any] | str, wait: bool, json: bool) -> None:
-    from chordal_capabilities.fleet import asking, wording
-
-    with cli.connect(workers=True) as client:
-        if not (plan := asking.plan_for(client, asked)):
-            return cli.emit({"output": {}}) if json else cli.say("There is nothing to do.")
-        if context.parent and context.parent.info_name == "scope":
-            radius = client.scope(plan)
-            facts = radius.plain() | {"unasked": radius.unasked}
-            return cli.emit(facts) if json else cli.write(wording.scope(radius))
-        return cli.attend(client, client.submit_plan(plan), wait, json)

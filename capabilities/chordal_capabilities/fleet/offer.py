@@ -4,13 +4,15 @@ import logging
 from functools import cache, partial
 from typing import Any
 
-from chordal import Agent, Call, CallError, Client, Plan, Schedule, Setup, capability
+from chordal import Agent, Call, CallError, Client, DryRun, Plan, Schedule, Setup, capability
 from chordal_capabilities.fleet import detections
+from chordal_capabilities.fleet.discovery import discover
 from chordal_capabilities.fleet.fleet import Fleet
 from chordal_capabilities.fleet.plans import PLANNER, Action, Intent, Version, plan_of
 from chordal_capabilities.fleet.registry import Registry
 from chordal_capabilities.fleet.steps import steps
 from chordal_capabilities.sandbox import Sandbox
+from chordal_capabilities.workspace import Workspace
 
 MAX_NOTE = 1000
 _PLANNING = """Turn a request about a fleet of Git repositories into actions. You only plan: \
@@ -132,6 +134,24 @@ def offer(setup: Setup) -> None:
         work = {"id": "work", "capability": "fleet_plan", "arguments": arguments}
         return Plan.parse([intent, work], "The plan")
 
+    @harmless
+    def fleet_scope(call: Call, actions: list[Action]) -> DryRun | str:
+        """Show what merges, tests, clean-ups or releases in the fleet would touch, and whether
+        they would need approval. Nothing is run."""
+        plan = fleet_plan(call, Intent(actions=actions, problem="no action was given."), run=True)
+        return DryRun(**dict(plan)) if isinstance(plan, Plan) else plan
+
+    @harmless
+    def fleet_discover(path: str = ".") -> dict[str, Any]:
+        """Find Git repositories in the workspace that are not yet in the fleet, and give the
+        entry that each would need under `fleet:` in the project file. Nothing is added.
+
+        Args:
+            path: The folder to look in.
+        """
+        entries, errors = discover(Workspace(setup).resolve(path), registry, sandbox)
+        return {"entries": entries, "errors": errors}
+
     @capability(effect="read", timeout=sandbox.timeout, searchable=False)
     def fleet_plan(call: Call, intent: Intent, run: bool = False) -> Any:
         """Return the plan for some actions on the fleet or, with `run`, propose it."""
@@ -143,8 +163,8 @@ def offer(setup: Setup) -> None:
         plan = plan_of(fleet(call), intent.actions)
         return (plan or "There is nothing to do.") if run else {"plan": plan and plan.plain()}
 
-    asked = [fleet_status, fleet_scan, fleet_graph, fleet_config, fleet_plan]
-    asked += [fleet_merge, fleet_test, fleet_clean, fleet_release, fleet_do]
+    asked = [fleet_status, fleet_scan, fleet_graph, fleet_config, fleet_discover, fleet_plan]
+    asked += [fleet_merge, fleet_test, fleet_clean, fleet_release, fleet_do, fleet_scope]
     setup.provide("the fleet", [*asked, *steps(fleet, sandbox, remember)])
     setup.agents += _agents(registry)
     setup.schedules += _schedules()

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from chordal import Radius
-
 STATUS = ("NAME", "BRANCH", "CHANGED", "AHEAD", "BEHIND", "TAG", "IDLE", "TEST", "LAST COMMIT")
 DETECTIONS = ("SEVERITY", "NAME", "FOUND", "PROPOSAL")
 
@@ -27,12 +25,3 @@ def detection(facts: dict[str, Any]) -> tuple[str, ...]:
         and f" ({'raised as' if facts['new'] else 'already'} task {facts['task_id'][:8]})"
     )
     return facts["severity"], facts["name"], facts["text"], facts["proposal"] + (task or "")
-
-
-def scope(radius: Radius) -> str:
-    verdict = {
-        "allow": "It would run unasked.",
-        "ask": f"It would be held for approval: {radius.reason}.",
-        "deny": f"It would be refused: {radius.reason}.",
-    }
-    return f"{radius.title}\n{radius}\n{verdict[radius.action]}"

@@ -114,6 +114,10 @@ class Plan(Record):
         return self.title or f"Plan: {', '.join(names)}"
 
 
+class DryRun(Plan):
+    """Returned by a capability in place of a plan: the result is its `Radius`, and no call runs."""
+
+
 def _references(value: Any) -> Iterator[str]:
     if isinstance(value, dict) and (RESULT in value or JOIN in value):
         if len(value) > 1 or not (

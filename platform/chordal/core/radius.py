@@ -72,6 +72,12 @@ class Radius(Record):
     def unasked(self) -> bool:
         return self.action == "allow"
 
+    @property
+    def fate(self) -> str:
+        if self.unasked:
+            return "It would run unasked."
+        return f"It would be {'held' if self.action == 'ask' else 'refused'}: {self.reason}."
+
 
 def assess(
     plan: Plan,

@@ -10,7 +10,7 @@ from chordal.core.capability import Definition
 from chordal.core.errors import CallError, InvalidInput
 from chordal.core.journal import Event
 from chordal.core.limits import Limits
-from chordal.core.plan import Plan
+from chordal.core.plan import DryRun, Plan
 from chordal.core.progress import Progress
 from chordal.core.task import Parent, Request, State, Subtask, Task
 from chordal.engine import lifecycle, retrying
@@ -55,7 +55,7 @@ def _request(stores: Stores, parent: Progress, step: str, work: Plan | Subtask) 
     fields: dict[str, Any] = {"tenant": theirs.tenant, "context": theirs.context}
     own = Limits()
     if isinstance(work, Plan):
-        fields["plan"] = work
+        fields |= {"plan": work, "dry_run": isinstance(work, DryRun)}
     else:
         agent = stores.catalog.current().agent(work.agent)
         model = None if agent.model else parent.model

@@ -15,8 +15,6 @@ from chordal.interfaces.cli.output import Json, emit, write
 from chordal.interfaces.cli.run import attend, load_settings
 from chordal.project import read_document
 
-_FATES = {"allow": "It would run unasked.", "ask": "It would be held: ", "deny": "It is refused: "}
-
 
 def plan(
     file: Annotated[str, typer.Argument(help="A plan in YAML or JSON. `-` reads stdin.")],
@@ -41,8 +39,7 @@ def plan(
     with Client(load_settings(detach)) as client:
         if scope:
             radius = client.scope(given, **fields)
-            fate = f"{_FATES[radius.action]}{radius.reason}"
-            return emit(radius) if json else write(f"{radius}\n{fate}")
+            return emit(radius) if json else write(f"{radius}\n{radius.fate}")
         task_id = client.submit_plan(given, idempotency_key=idempotency_key, **fields)
         if detach:
             return emit({"id": task_id}) if json else write(task_id)
