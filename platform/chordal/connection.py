@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from chordal.memory.service import Memory
     from chordal.project import Config
 
-CATCH_UP_SECONDS = 10
-"""How long a search waits for this process's index to catch up with the archive."""
 OUTAGE_SECONDS = 30
 """How long a client that has reached Redis once waits for it to come back."""
 
 
 class Connection:
+    catch_up_seconds: float = 10
+    """How long a search waits for this process's index to catch up with the archive."""
+
     def __init__(
         self, settings: Settings | None = None, *, workers: bool = True, **overrides: Any
     ) -> None:
@@ -58,7 +59,7 @@ class Connection:
         from chordal.memory.service import Memory
 
         parts = self.stores.ledger.link, self.stores.catalog, self._archive
-        memory = Memory(self.settings, self._config().retrieval, *parts, CATCH_UP_SECONDS)
+        memory = Memory(self.settings, self._config().retrieval, *parts, self.catch_up_seconds)
         self._cleanup.callback(memory.close)
         return memory
 

@@ -23,6 +23,7 @@ MAX_FILES = 65536
 
 def run(client: Client, tokens: Tokens, listener: socket.socket, ready: Callable[[], None]) -> None:
     """Until SIGINT or SIGTERM."""
+    client.catch_up_seconds = 0  # It stays up, so its index catches up behind, as a worker's does.
     app = create_app(client, tokens)
 
     class Server(uvicorn.Server):

@@ -32,6 +32,8 @@ export async function capabilitiesPage({ signal, query, remember }) {
   }
 
   await refresh();
+  // So that the server builds its index while the user types. A real search reports any failure.
+  if (!query.q) get("capabilities", { query: "anything", limit: 1 }, signal).catch(() => {});
   return [heading("Capabilities"), h("div.filters", {}, searchBox("Describe a task to see what it would be offered", query.q, oninput)), results];
 }
 

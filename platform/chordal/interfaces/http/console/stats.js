@@ -16,13 +16,14 @@ export async function statsPage({ signal, query, remember }) {
     const days = Number(chosen());
     const period = days === 1 ? "hour" : "day";
     const ask = (by) => get("stats", { by, days }, signal);
-    const periods = await ask(period);
-    if (!periods.length) return fill(body, empty("No finished tasks in this time", "A task is counted once it has ended."));
+    const asked = ask(period);
     const tables = h("div.tables");
-    fill(body, plots(slots(periods, period, days), period), tables);
     Promise.all([ask("agent"), ask("capability")])
       .then(([agents, capabilities]) => fill(tables, table("Agent", "Tasks", agents), table("Capability", "Calls", capabilities)))
       .catch(report);
+    const periods = await asked;
+    if (!periods.length) return fill(body, empty("No finished tasks in this time", "A task is counted once it has ended."));
+    fill(body, plots(slots(periods, period, days), period), tables);
   });
 
   await refresh();
