@@ -241,7 +241,7 @@ def test_what_a_worker_could_import_needs_approval(tools, monkeypatch):
     put("shop_lazy/a.py", "import shop_deep")
     for path in ("shop_deep.py", "report.py", "src/app.py", "backports/not-importable.py"):
         put(path)
-    import_user_module(tools.setup.project, "shop_tools")
+    import_user_module(tools.setup.project.folder, "shop_tools", "a test")
     try:
         assert_protected(tools, "shop_tools.py", "shop_tools/__init__.py", "shop_tools.abi3.so")
         assert_protected(tools, "__pycache__/a.pyc", "a-1.dist-info/entry_points.txt")

@@ -224,7 +224,7 @@ def test_protected_files_can_be_read_and_not_changed(project, monkeypatch):
     Path("sub/deep").mkdir()
     Path("sub/deep/chordal.yaml").symlink_to("../../rules.yaml")
     monkeypatch.delitem(sys.modules, "own_tools", raising=False)
-    import_user_module(project.setup.project, "own_tools", "a test")
+    import_user_module(project.setup.project.folder, "own_tools", "a test")
     try:
         assert "import own_lib" in project("run_command", command="cat own_tools.py")
         names = " ".join([*files, "chordal.yaml"])
