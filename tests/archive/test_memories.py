@@ -15,7 +15,7 @@ def test_feedback_and_notes_reach_followers_and_statistics(archive):
     assert memories.judge("a", Feedback(verdict="bad", by="ops"))
     (change,) = memories.task_changes(before, memories.head()[1], 10)
     assert (change.id, change.memory.worked) == ("a", False)
-    for by, rate in (("agent", 0.5), ("day", 0.5), ("capability", 1)):
+    for by, rate in (("agent", 0.5), ("day", 0.5), ("tenant", 0.5), ("capability", 1)):
         (row,) = stats(archive.database, StatsFilter(by=by, tenant="t"))
         assert (row.count, row.success_rate, row.tokens) == (2, rate, 662)
     assert memories.prune(1, "t", failed=True) == (1, 0)

@@ -38,6 +38,8 @@ def stats(database: Database, filter: StatsFilter) -> list[Stats]:
     }
     if period := _PERIODS.get(filter.by):
         key = func.floor(_TASK.created / literal_column(str(period[0])))
+    elif filter.by == "tenant":
+        key = _TASK.tenant
     elif filter.by == "capability":
         source, key = tables.tasks.join(tables.call_counts), _CALLS.capability
         sums |= dict.fromkeys(("count", "judged"), func.sum(_CALLS.calls))
@@ -55,7 +57,7 @@ def stats(database: Database, filter: StatsFilter) -> list[Stats]:
             name = time.strftime(period[1], time.gmtime(group * period[0])) if period else group
             pairs = zip(sums, values, strict=True)
             known = {field: float(value) for field, value in pairs if value is not None}
-            groups.setdefault(name, Counter()).update(known)
+            groups.setdefault(name or "", Counter()).update(known)
     found = [_stats(name, total) for name, total in groups.items()]
     return found if period else sorted(found, key=lambda each: -each.count)
 

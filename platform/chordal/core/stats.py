@@ -6,7 +6,7 @@ from pydantic import Field
 
 from chordal.core.record import Record
 
-Grouping = Literal["agent", "capability", "hour", "day", "week", "month"]
+Grouping = Literal["agent", "capability", "tenant", "hour", "day", "week", "month"]
 
 
 class StatsFilter(Record):
@@ -18,8 +18,8 @@ class StatsFilter(Record):
 
 
 class Stats(Record):
-    """Of one agent, capability or period. For a capability, `count`, `success_rate` and `seconds`
-    are about its calls, and the rest about the tasks that called it."""
+    """Of one agent, capability, tenant or period. For a capability, `count`, `success_rate` and
+    `seconds` are about its calls, and the rest about the tasks that called it."""
 
     name: str
     count: int

@@ -72,8 +72,11 @@ def tasks(
         return emit(found)
     if not found:
         return say("No tasks.")
-    rows = [(t.id, t.state, _when(t.created), t.agent, t.turns, t.prompt) for t in found]
-    table(("id", "state", "created", "agent", "turns", "prompt"), rows)
+    columns = ["id", "state", "created", "tenant", "agent", "turns", "prompt"]
+    if not any(task.tenant for task in found):
+        columns.remove("tenant")
+    rows = [dict(task, created=_when(task.created), tenant=task.tenant or "") for task in found]
+    table(columns, [[row[name] for name in columns] for row in rows])
     return _more(len(found), limit)
 
 
