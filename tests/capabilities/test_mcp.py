@@ -6,6 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from chordal import InvalidInput, Project, Settings, Unavailable
+from chordal_capabilities import mcp
 from chordal_workers.redis_server import free_port
 from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call, results
@@ -139,3 +141,20 @@ def test_a_gateways_timeout_leaves_the_outcome_unknown(cluster, unique):
 def test_an_idempotent_call_that_lost_its_server_is_simply_repeated(cluster, unique):
     assert use(cluster, unique, "odd__get_die", text=unique) == [f"get_die {unique}"]
     assert (cluster.project / unique).read_text() == ".."
+
+
+def test_a_server_that_does_not_start_is_named_with_its_cause(cluster, tmp_path, monkeypatch):
+    with pytest.raises(InvalidInput, match=r"no MCP server 'broken'.*chordal doctor"):
+        cluster.client.catalog().capability("broken__query")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "office.pem")
+
+    def check():
+        settings = Settings.load()
+        return mcp.check(settings, Project.load(settings))
+
+    assert not check()
+    script = "echo No database under $NODE_EXTRA_CA_CERTS >&2; read request"
+    Path("chordal.yaml").write_text(f"mcp: {{db: {{command: sh, args: [-c, '{script}']}}}}")
+    with pytest.raises(Unavailable, match=r"'db' can't be used.*No database under office\.pem"):
+        check()

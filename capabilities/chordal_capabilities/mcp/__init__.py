@@ -2,9 +2,13 @@
 
 import logging
 from concurrent.futures import wait
+from typing import TYPE_CHECKING
 
-from chordal import Setup
+from chordal import Project, Settings, Setup, Unavailable
 from chordal_capabilities.mcp.config import Entry, resolve
+
+if TYPE_CHECKING:
+    from chordal_capabilities.mcp.server import Server
 
 START_SECONDS = 30
 """How long a slow server may hold up the worker. Its tools can still come later."""
@@ -12,15 +16,30 @@ logger = logging.getLogger("chordal.mcp")
 
 
 def load(setup: Setup) -> None:
+    for server in _started(setup):
+        if not server.tried.done():
+            logger.warning("MCP server %r has not answered yet. Going on without it.", server.name)
+
+
+def check(settings: Settings, project: Project) -> str:
+    """For `chordal doctor`: starts each server as a worker would."""
+    setup = Setup(settings, project)
+    with setup.cleanup:
+        servers = _started(setup)
+        if down := [f"Server {s.name!r} can't be used: {s.problem}." for s in servers if s.problem]:
+            raise Unavailable(" ".join(down))
+        names = ", ".join(server.name for server in servers)
+        return names and f"{len(setup.capabilities)} tools from {names}."
+
+
+def _started(setup: Setup) -> "list[Server]":
     entries = setup.project.section("mcp", dict[str, Entry])
     if not entries or "default" not in setup.pools:
-        return
+        return []
     from chordal_capabilities.mcp.server import Server
 
     servers = [Server(setup, name, e, resolve(setup, name, e)) for name, e in entries.items()]
     for server in servers:
         setup.cleanup.callback(setup.portal.start_task_soon(server.keep).cancel)
     wait([server.tried for server in servers], START_SECONDS)
-    for server in servers:
-        if not server.tried.done():
-            logger.warning("MCP server %r has not answered yet. Going on without it.", server.name)
+    return servers

@@ -12,6 +12,9 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from chordal import Effect, InvalidInput, Record, Setup
 
+_AUTHORITIES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
+"""Without them, `uvx` and `npx` can't download a server on a network with its own authority."""
+
 
 class Entry(Record):
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -74,7 +77,8 @@ def resolve(setup: Setup, name: str, entry: Entry) -> Entry:
     line = entry.command or ""
     words = [line] if entry.args or _is_file(project.folder / line) else shlex.split(line)
     program, *args = [fill(w, "command") for w in words] + [fill(a, "args") for a in entry.args]
-    env = {key: fill(text, "env", key) for key, text in entry.env.items()}
+    env = {key: os.environ[key] for key in _AUTHORITIES if key in os.environ}
+    env |= {key: fill(text, "env", key) for key, text in entry.env.items()}
     # The server runs outside the sandbox, so a model must not rewrite it or slip it a module.
     setup.protected += filter(_is_file, (project.folder / word for word in (program, *args)))
     if "-m" in args[:-1]:

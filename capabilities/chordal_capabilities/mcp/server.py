@@ -37,6 +37,12 @@ class Server:
         self._wanted = anyio.Event()
         self._attempted = anyio.Event()
 
+    @property
+    def problem(self) -> str | None:
+        if self._session and not self._session.over.is_set():
+            return None
+        return self._problem if self.tried.done() else "it has not answered yet"
+
     async def keep(self) -> None:
         """Connect again whenever the session ends: ever more slowly, or at once for a call."""
         pause = 1.0

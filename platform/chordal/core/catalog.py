@@ -28,6 +28,12 @@ class Catalog:
                     f"{name!r} is a glob, where a capability's whole name is needed. "
                     "Globs go in an agent's `only`."
                 )
+            server, split, _ = name.partition("__")
+            if split and not any(each.startswith(server + split) for each in self.capabilities):
+                raise InvalidInput(
+                    f"Unknown capability {name!r}: no MCP server {server!r} has offered tools. If "
+                    "the project file names one, `chordal doctor` says what is wrong with it."
+                )
             raise InvalidInput(unknown("capability", name, self.capabilities))
         return self.capabilities[name]
 

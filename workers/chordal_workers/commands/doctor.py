@@ -13,15 +13,17 @@ _COLOURS = {"ok": None, "warning": "yellow", "failed": "red"}
 
 
 def doctor(json: Json = False) -> None:
-    """Check Redis, the archive, the index, the model and the sandbox. Exits with 1 if one fails.
+    """Check Redis, the archive, the index, the model, the sandbox and MCP servers.
 
-    It sends the model one short request.
+    It sends the model one short request, and exits with 1 if a check fails.
     """
     settings = Settings.load()
     project = Project.load(settings)
     findings = []
     for name, check in all_checks().items():
         state, detail = _examine(check, settings, project)
+        if not detail and state == "ok":
+            continue
         findings.append({"name": name, "state": state, "detail": detail})
         if not json:
             write(f"{state:8} {name:8} {detail}", _COLOURS[state])
