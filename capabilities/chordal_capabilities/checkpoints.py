@@ -29,6 +29,7 @@ MAX_BYTES = 64_000_000
 """Of all tasks together, compressed."""
 MAX_CHANGE_BYTES = 16_000_000
 LOCK_SECONDS = 20
+_FOREIGN = "the workspace may hold another tenant's files"
 _WORK = "chordal:checkpoint-work"
 _WORK_SECONDS = 2 * 24 * 3600
 """Longer than any command."""
@@ -119,6 +120,20 @@ class Checkpoints:
         root = str(self._setup.settings.workspace)
         return Checkpoint(call.task_id, call.tenant, root, call.capability, **fields)
 
+    def foreign(self, call: Call) -> str | None:
+        """Why a tenant's call may not look at the workspace unasked, if it may not."""
+        shared = self._setup.project.config.policy.tenants_share_files
+        if shared or not (call.tenant and self.cover(call)):
+            return None
+        own = digest_of(call.tenant.encode()).encode()
+        some: Any = self._redis.srandmember(self._writers, 2)
+        return _FOREIGN if {*some} - {own} else None
+
+    @property
+    def _writers(self) -> str:
+        """Digests of tenants' names. They outlast `chordal forget`, as the files do."""
+        return f"chordal:checkpoint-writers:{self._setup.settings.workspace}"
+
     @contextmanager
     def alone(self, call: Call) -> Iterator[Callable[[], object]]:
         """No other write runs meanwhile, on any worker. Gives a function that renews the lease."""
@@ -176,6 +191,8 @@ class Checkpoints:
         copies: Mapping[str, bytes] = {},
         make_room: bool = True,
     ) -> float:
+        if work and checkpoint.tenant:
+            self._redis.sadd(self._writers, digest_of(checkpoint.tenant.encode()))
         limits = (KEPT_DAYS * 24 * 3600, MAX_BYTES if make_room else 2**53, _WORK_SECONDS)
         arguments = [checkpoint.task, checkpoint.id, packed, json.dumps(work) if work else ""]
         return float(self._script(args=[*arguments, seconds, *limits, *_packed(copies)]))

@@ -12,6 +12,7 @@ from pydantic import Field
 from chordal import Call, CallError, Setup, capability
 from chordal_capabilities.files.ripgrep import Ripgrep
 from chordal_capabilities.files.searching import shown
+from chordal_capabilities.tenants import provide_apart
 from chordal_capabilities.workspace import PRIVATE_KEY, Workspace
 
 MAX_FILE_BYTES = 500_000
@@ -116,4 +117,4 @@ def load(setup: Setup) -> None:
             parts.append(f"[{left:,} of {len(passages):,} passages aren't indexed yet. Ask again.]")
         return "\n\n".join(parts) or "[No text. Ignored, hidden and binary files are not searched.]"
 
-    setup.provide("the built-in code search", [search_code])
+    provide_apart(setup, "the built-in code search", [search_code])

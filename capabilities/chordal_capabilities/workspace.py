@@ -39,6 +39,9 @@ PRIVATE_KEY = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])*"
     rb"([A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
 )
+INBOX_MARK = ".taken"
+"""An inbox is known by this folder, since only its watcher need have been told where it is."""
+INBOX_FOLDERS = frozenset({INBOX_MARK, "done", "failed", "originals"})
 _PROTECTED_NAMES = {
     ".git": "is Git's own data, which can make Git run commands",
     "chordal.yaml": "is a project file, which sets the rules",
@@ -97,6 +100,7 @@ class Workspace:
             if not (
                 any(map(HIDDEN_NAME.fullmatch, self._parts(path) + self._parts(target)))
                 or any(_within(target, place) for place in places)
+                or _is_kept_by_inbox(target)
                 or _identity(target) in files  # A hard link.
                 or (target.is_relative_to(self.root) and holds_private_key(target))
             ):
@@ -112,7 +116,7 @@ class Workspace:
             for part in self._parts(form):
                 if reason := _PROTECTED_NAMES.get(part.casefold()):
                     return f"{path} {reason}"
-            if any(_within(form, place) for place in places):
+            if any(_within(form, place) for place in places) or _is_inbox(form.parent):
                 return f"{path} changes the rules, or runs outside the sandbox"
             if could_be_imported(form, self._setup.project.folder):
                 return f"{path} could be imported by a worker, outside the sandbox"
@@ -218,6 +222,16 @@ def real(path: Path) -> Path:
 def _within(path: Path, place: Path) -> bool:
     """In any letter case, since the disk may not tell them apart."""
     return f"{path}/".casefold().startswith(f"{place}/".casefold())
+
+
+def _is_inbox(folder: Path) -> bool:
+    return os.path.lexists(folder / INBOX_MARK)
+
+
+def _is_kept_by_inbox(path: Path) -> bool:
+    return not INBOX_FOLDERS.isdisjoint(path.parts) and any(
+        each.name in INBOX_FOLDERS and _is_inbox(each.parent) for each in (path, *path.parents)
+    )
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

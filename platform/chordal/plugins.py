@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from chordal.core.agent import DEFAULT_AGENT, Agent
+from chordal.core.call import Call
 from chordal.core.capability import DEFAULT_POOL, Capability
 from chordal.core.decorator import capability_of
 from chordal.core.errors import InvalidInput
@@ -43,6 +44,8 @@ class Setup:
         self.schedules: list[Schedule] = []
         self.hooks: list[Hook] = []
         """These see every call."""
+        self.objections: dict[str, Callable[[Call], str | None]] = {}
+        """By capability: why a tenant's call must be held before its code may look at anything."""
         self.protected: list[Path] = [project.file, *filter(None, [settings.inbox])]
         """Files and folders that change the rules or run outside the sandbox."""
         self.cleanup = ExitStack()

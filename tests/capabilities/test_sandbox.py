@@ -269,7 +269,7 @@ def test_git_changes_repositories_only_in_a_command_that_was_approved_for_it(pro
     approved = project.call(approved_by="ops")
     assert project.ask("run_command", command="mkdir sub && cd sub && git init")
     assert not project.ask("run_command", command="git status")
-    assert ".refused" in project("run_command", command="git init -q unasked")
+    assert "removed: unasked/.git" in project("run_command", command="git init -q unasked")
     assert ".refused" in project("run_command", approved, command="mkdir -p unseen/.git")
     assert "succeeded" in project("run_command", approved, command="git init -q; git init -q sub")
     commit = "git -C sub commit -q --allow-empty -m First"

@@ -12,6 +12,7 @@ from chordal_capabilities.code.symbols import ENDINGS, Symbol, symbols
 from chordal_capabilities.files import Offset
 from chordal_capabilities.files.ripgrep import Ripgrep
 from chordal_capabilities.files.searching import page, shown
+from chordal_capabilities.tenants import provide_apart
 from chordal_capabilities.workspace import Workspace
 
 MAX_BYTES = 1_000_000
@@ -100,7 +101,7 @@ def load(setup: Setup) -> None:
         nothing = f"[No definition of {name} in files that end in {', '.join(ENDINGS)}.]"
         return page(lines, offset, FOUND_LINES, nothing)
 
-    setup.provide("the built-in code capabilities", [outline_code, find_symbol])
+    provide_apart(setup, "the built-in code capabilities", [outline_code, find_symbol])
 
 
 def _lines(symbol: Symbol) -> str:

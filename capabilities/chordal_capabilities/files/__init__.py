@@ -12,6 +12,7 @@ from chordal_capabilities.files.pins import Pins
 from chordal_capabilities.files.reading import listing, read_lines
 from chordal_capabilities.files.ripgrep import Ripgrep
 from chordal_capabilities.files.searching import Search, page, shown
+from chordal_capabilities.tenants import provide_apart
 from chordal_capabilities.versions import MAX_KEPT_BYTES
 from chordal_capabilities.workspace import Workspace
 
@@ -24,8 +25,9 @@ def load(setup: Setup) -> None:
     workspace = Workspace(setup)
     pins = Pins(workspace)
     setup.hooks.append(pins)
-    groups = (_reading(workspace), _writing(workspace), _finding(workspace), _pinning(pins))
-    setup.provide("the built-in file capabilities", chain(*groups))
+    groups = (_reading(workspace), _writing(workspace), _finding(workspace))
+    provide_apart(setup, "the built-in file capabilities", chain(*groups))
+    setup.provide("the built-in pins", _pinning(pins))
 
 
 def _reading(workspace: Workspace) -> list[object]:

@@ -19,7 +19,7 @@ class Pins(Hook):
 
     def pin(self, call: Call, path: str) -> str:
         name = self._workspace.name(self._workspace.resolve(path))
-        text = self._text(name)
+        text = self._text(call, name)
         if len(others := _pinned(call) - {name}) >= MAX_PINS:
             names = ", ".join(sorted(others))
             raise CallError(f"At most {MAX_PINS} files can be pinned. Unpin one of {names}.")
@@ -44,20 +44,22 @@ class Pins(Hook):
         its newer note may have come first."""
         for _ in range(_LOOKS):
             pins = _pins(call)
-            texts = {name: self._current(name) if pins[name][0] else "" for name in pins}
+            texts = {name: self._current(call, name) if pins[name][0] else "" for name in pins}
             stale = [name for name, text in texts.items() if _digest(text) != pins[name][1]]
             for name in stale:
                 _show(call, name, texts[name], refreshed=True)
             if not stale:
                 return
 
-    def _current(self, name: str) -> str:
+    def _current(self, call: Call, name: str) -> str:
         try:
-            return self._text(name)
+            return self._text(call, name)
         except CallError as error:
             return f"The pinned file {name!r} can't be shown now: {error}"
 
-    def _text(self, name: str) -> str:
+    def _text(self, call: Call, name: str) -> str:
+        if reason := self._workspace.checkpoints.foreign(call):  # Nobody approves a refresh.
+            raise CallError(f"{name} can't be pinned, since {reason}.")
         text = read_lines(self._workspace, name, 1, None)
         if len(text) > MAX_CHARS or (self._workspace.root / name).stat().st_size > 3 * MAX_CHARS:
             raise CallError(f"{name} is too long to pin: the limit is {MAX_CHARS:,} characters.")

@@ -9,6 +9,7 @@ from chordal import Call, Setup, capability
 from chordal_capabilities.git.operations import Git
 from chordal_capabilities.git.repository import Repository as Repository
 from chordal_capabilities.sandbox import Sandbox
+from chordal_capabilities.tenants import provide_apart
 from chordal_capabilities.workspace import Workspace
 
 Count = Annotated[int, Field(ge=1, le=200)]
@@ -91,4 +92,6 @@ def load(setup: Setup) -> None:
         """
         return git(call, repository).checkout(revision, new_branch)
 
-    setup.provide("the built-in Git", [git_status, git_diff, git_log, git_commit, git_checkout])
+    provide_apart(
+        setup, "the built-in Git", [git_status, git_diff, git_log, git_commit, git_checkout]
+    )

@@ -18,6 +18,7 @@ from chordal_capabilities.sandbox.sandbox import Sandbox as Sandbox
 from chordal_capabilities.sandbox.sandbox import backend
 from chordal_capabilities.sandbox.settings import MAX_SECONDS, SandboxSettings
 from chordal_capabilities.sandbox.settings import Host as Host
+from chordal_capabilities.tenants import provide_apart
 
 if TYPE_CHECKING:
     from chordal_capabilities.sandbox.proxy import Proxy
@@ -89,7 +90,7 @@ def load(setup: Setup) -> None:
         """
         return run([sys.executable, "-"], call, seconds, code)
 
-    setup.provide("the built-in sandbox", [run_command, run_python])
+    provide_apart(setup, "the built-in sandbox", [run_command, run_python])
 
 
 def _with_author(words: list[str]) -> list[str]:

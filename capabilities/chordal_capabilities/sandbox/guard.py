@@ -17,7 +17,14 @@ from chordal import Setup
 from chordal_capabilities.changes import Change, Changes
 from chordal_capabilities.imports import importable, imported_places, may_matter
 from chordal_capabilities.sandbox.sweeping import PROTECTED_NAMES, readable, sweep
-from chordal_capabilities.workspace import HIDDEN_NAME, Workspace, holds_private_key, real
+from chordal_capabilities.workspace import (
+    HIDDEN_NAME,
+    INBOX_FOLDERS,
+    INBOX_MARK,
+    Workspace,
+    holds_private_key,
+    real,
+)
 
 # The parts of a repository that say what Git runs, or where it looks for those.
 _GIT_RULES = ("config", "config.worktree", "commondir", "gitdir", "hooks", "modules", "worktrees")
@@ -31,6 +38,8 @@ class Fence:
     """Hidden or protected too, but nothing can be mounted on a link. They are put back."""
     refused: list[str] = field(default_factory=list)
     """What the command made and must not have. Known when it has ended."""
+    dropped: list[str] = field(default_factory=list)
+    """Likewise the repositories that it made and put nothing in."""
 
 
 class Guard:
@@ -102,7 +111,7 @@ class Guard:
                         new = (Path(path) for path in made if path.endswith("/.git"))
                         settled.update(filter(_is_repository, new))
                         absent = [path for path in absent if path not in settled]
-                    fence.refused = sweep(
+                    fence.refused, fence.dropped = sweep(
                         self._root, self._project, made, writable, settled, absent, links
                     )
         finally:
@@ -145,7 +154,7 @@ class Guard:
                 modules = 0
             if not entry:
                 continue
-            if name.casefold() in PROTECTED_NAMES:
+            if name.casefold() in PROTECTED_NAMES or name == INBOX_MARK:
                 self._named.add(path)
             if (
                 HIDDEN_NAME.fullmatch(name)
@@ -158,7 +167,10 @@ class Guard:
         if modules != len(sys.modules):
             imported = imported_places(self._root, self._project)
             self._imported = len(sys.modules), imported
-        return [*secrets, *map(Path, self._hidden)], [*imported, *map(Path, self._named)]
+        named = [*map(Path, self._named)]
+        inboxes = [path.parent for path in named if path.name == INBOX_MARK]
+        kept = [inbox / name for inbox in inboxes for name in INBOX_FOLDERS]
+        return [*secrets, *kept, *map(Path, self._hidden)], [*imported, *inboxes, *named]
 
 
 def _is_repository(path: Path) -> bool:

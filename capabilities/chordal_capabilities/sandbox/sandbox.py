@@ -54,6 +54,8 @@ class Finished:
     """Why the command was killed, if it was."""
     refused: Sequence[str] = ()
     """The protected paths that it made, which have been set aside."""
+    dropped: Sequence[str] = ()
+    """The empty repositories that it made, which have been removed."""
 
     @property
     def ok(self) -> bool:
@@ -71,6 +73,11 @@ class Finished:
                 f"[A command may not write protected or hidden paths. What it put there now has "
                 f"{REFUSED} after its name: {', '.join(self.refused[:20])}. Use write_file, which "
                 f"asks a person, or another path.]"
+            )
+        if self.dropped:
+            notes.append(
+                f"[Only an approved `git init` may make a repository, so this empty one was "
+                f"removed: {', '.join(self.dropped[:20])}.]"
             )
         signs = {**_HINTS, **hints} if self.code else {}
         notes += {f"[{hint}]": None for sign, hint in signs.items() if sign in self.output}
@@ -231,4 +238,6 @@ class Sandbox:
         texts = [output.kept().decode(errors="replace") for output in outputs]
         errors = texts[1] if errors_apart else ""
         code = confined.process.returncode
-        return Finished(code, texts[0], errors, outputs[0].cut, stopped, fence.refused)
+        return Finished(
+            code, texts[0], errors, outputs[0].cut, stopped, fence.refused, fence.dropped
+        )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import stat
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,9 @@ REFUSED = ".refused"
 PROTECTED_NAMES = (".git", "chordal.yaml")
 _SET_ASIDE = re.compile(r"\.refused(-[0-9a-f]+)?$")
 _CACHE = "__pycache__"
+_OF_A_NEW_REPOSITORY = re.compile(r"HEAD|config|description|info/exclude|hooks/[\w-]+\.sample")
+_NEW_CONFIG_BYTES = 140
+"""Too few for a remote as well, which a clone that has just begun has."""
 
 
 def readable(root: Path, changes: Callable[[], dict[str, Change]]) -> dict[str, Change]:
@@ -43,8 +47,8 @@ def sweep(
     settled: set[Path],
     absent: list[Path],
     links: dict[Path, Path],
-) -> list[str]:
-    """Returns the names of what it set aside or put back."""
+) -> tuple[list[str], list[str]]:
+    """Returns the names of what it set aside or put back, and of the repositories it dropped."""
     made = {
         Path(path): change
         for path, change in changes.items()
@@ -73,6 +77,8 @@ def sweep(
         refused.update(leads[:1] or filter(os.path.lexists, [path]))
     broken = {link for link, to in links.items() if not _leads(link, to)}
     refused.update(filter(os.path.lexists, broken))
+    dropped = {path for path in refused - broken if path.name == ".git" and _drop_if_unused(path)}
+    refused -= dropped
     for path in sorted(refused, reverse=True):
         with suppress(OSError), _opened_folder(path.parent) as folder:
             taken = os.path.lexists(f"{path}{REFUSED}")
@@ -81,7 +87,28 @@ def sweep(
     for link in broken:
         with suppress(OSError), _opened_folder(link.parent) as folder:
             os.symlink(links[link], link.name, dir_fd=folder)
-    return [os.path.relpath(path, root) for path in sorted(refused | broken)]
+    return _names(refused | broken, root), _names(dropped, root)
+
+
+def _names(paths: set[Path], root: Path) -> list[str]:
+    return [os.path.relpath(path, root) for path in sorted(paths)]
+
+
+def _drop_if_unused(git: Path) -> bool:
+    """`uv init` and `cargo new` make one in passing. It holds nobody's work."""
+    with suppress(OSError), _opened_folder(git.parent) as folder:
+        files = [each for each in git.rglob("*") if not stat.S_ISDIR(each.lstat().st_mode)]
+        if git / "HEAD" in files and all(_is_as_made(git, file) for file in files):
+            shutil.rmtree(git.name, dir_fd=folder)
+            return True
+    return False
+
+
+def _is_as_made(git: Path, file: Path) -> bool:
+    status, name = file.lstat(), str(file.relative_to(git))
+    if not (_OF_A_NEW_REPOSITORY.fullmatch(name) and stat.S_ISREG(status.st_mode)):
+        return False
+    return name != "config" or status.st_size <= _NEW_CONFIG_BYTES
 
 
 def _suspect(name: str, mode: int) -> bool:

@@ -16,6 +16,7 @@ from chordal_capabilities.skills import bundle
 from chordal_capabilities.skills.format import FILE, MAX_BYTES, Description, Name, Skill
 from chordal_capabilities.skills.library import Library
 from chordal_capabilities.skills.restriction import LOADED, RUNNER
+from chordal_capabilities.tenants import provide_apart
 
 Files = Annotated[dict[str, Annotated[str, Field(max_length=MAX_BYTES)]], Field(max_length=20)]
 _PARAMETERS = {
@@ -128,7 +129,7 @@ def load(setup: Setup) -> None:
         offer(call, name)
         return f"Saved the skill {name}. It can be used at once."
 
-    setup.provide("the built-in skill capabilities", [run_skill_script, save_skill])
+    provide_apart(setup, "the built-in skill capabilities", [run_skill_script, save_skill])
     library.refresh(strict=True)
     setup.hooks.append(library.restriction)
     setup.cleanup.callback((stopped := Event()).set)

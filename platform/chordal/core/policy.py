@@ -45,6 +45,8 @@ class Policy(Record):
     """How long a hold waits for a person before it is denied."""
     approvers: dict[Annotated[str, Field(pattern=r"^[^()]+$")], Approvers] = {}
     """By name glob: the only ones who may let such a call run."""
+    tenants_share_files: bool = False
+    """Whether a tenant's task may see, unasked, a workspace in which another's has written."""
 
     def rule(
         self,

@@ -154,7 +154,7 @@ class Calls:
             if ruling.action == "deny":
                 raise CallError(f"This call is not allowed: {ruling.reason}.")
             if spec.must_wait(ruling.action, ruling.reason):
-                preview = capability.preview and capability.preview(call, spec.arguments)
+                preview = self._vetting.preview(capability, spec, call)
                 fields = {"kind": "approval", "reason": ruling.reason, "preview": preview}
                 return Onward(holding(scope, step, spec, definition, self._policy, **fields))
 

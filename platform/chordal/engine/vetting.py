@@ -55,7 +55,7 @@ class Vetting:
         if capability.check:
             capability.check(arguments)
         try:
-            opinion = capability.ask(call, arguments) if capability.ask else None
+            opinion = self._objection(call) or (capability.ask and capability.ask(call, arguments))
         except CallError:
             raise
         except Exception as error:
@@ -79,5 +79,14 @@ class Vetting:
             reason=ruling.reason,
             arguments=arguments,
             footprint=touched,
-            preview=capability.preview(call, arguments) if capability.preview else None,
+            preview=self.preview(capability, spec, call),
         )
+
+    def preview(self, capability: Capability, spec: CallSpec, call: Call) -> str | None:
+        if not capability.preview or self._objection(call):  # The tenant can read its holds.
+            return None
+        return capability.preview(call, spec.arguments)
+
+    def _objection(self, call: Call) -> str | None:
+        objection = call.tenant and self._setup.objections.get(call.capability)
+        return objection(call) if objection else None
