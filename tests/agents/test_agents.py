@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from chordal import Agent, InvalidInput, TaskFailed
 from chordal.core.conditions import condition
@@ -18,6 +18,20 @@ def triage(office, ticket, *replies):
     office.model.script(ticket, *replies)
     task_id = office.client.submit(agent="triage", input={"ticket": ticket})
     return office.client.result(task_id, WAIT_SECONDS)
+
+
+def test_a_model_whose_validator_would_never_run_is_refused():
+    class Strict(Verdict):
+        @field_validator("label")
+        @classmethod
+        def known(cls, label):
+            return label
+
+    class Report(BaseModel):
+        verdicts: list[Strict] | None
+
+    with pytest.raises(ValueError, match=r"Strict\.known would never run"):
+        Agent(output=Report)
 
 
 def test_an_agent_saves_and_loads_without_loss():
@@ -128,3 +142,6 @@ def test_a_tier_is_chosen_by_complexity_and_falls_back(office, unique):
     assert office.run(f"{unique} hello", reply, agent="tiered")["output"] == "quick"
     assert office.run(f"{unique} refactor", reply, agent="tiered")["output"] == "quick"
     assert [each["model"] for each in office.model.seen(unique)] == ["quick", "down", "quick"]
+    # Whether the worker asks the heavy tier again or shuns it, the journal tells.
+    again = office.client.task(office.run(f"{unique} debug", reply, agent="tiered")["id"])
+    assert again.retries("1", "fallback") == 1

@@ -6,7 +6,7 @@ from threading import Barrier
 
 import pytest
 
-from chordal.core.errors import InvalidInput
+from chordal.core.errors import InvalidInput, TaskFailed
 from chordal.core.limits import Allowance
 from chordal.core.model import ModelRequest
 
@@ -105,7 +105,8 @@ def test_price_and_context_come_from_the_entry_or_the_public_list(provider):
         (100, {}, [], [{}]),
         (1, {}, [], [{OLD: 1000}]),
         (1, {}, [OLD], [{OLD: 1000}, {NEW: 1000}]),
-        (1, {}, [OLD, NEW], [{OLD: 1000}, {NEW: 1000}, {}]),
+        (9, {}, [OLD, NEW], [{OLD: 9000}, {NEW: 9000}, {}]),
+        (1, {OLD: None, NEW: None}, [], [{}]),
         (1, {NEW: 50}, [], [{NEW: 50}]),
         (30, {NEW: 50_000}, [], [{NEW: 30_000}]),
     ],
@@ -126,7 +127,19 @@ def test_a_reply_is_capped_by_what_is_left_as_the_server_allows(
     gateway = provider.gateway({"m": {"price": {"input": 0, "output": 1000}, "options": options}})
     reply = gateway.complete(request("m", allowance=Allowance(left + 1, 1)))
     assert seen == caps
-    assert reply.capped == (caps[-1] != options)
+    assert reply.capped == (caps[-1] not in ({}, options))
+
+
+def test_nothing_is_sent_that_could_pass_the_cost_limit(provider):
+    provider.script = lambda _: (400, {}, [f"Unsupported: {OLD}, {NEW}".encode()])
+    gateway = provider.gateway({"m": {"price": {"input": 1000, "output": 1000}}})
+    before = len(provider.received)
+    for dense in ("7" * 2000, "漢" * 1000):
+        with pytest.raises(TaskFailed, match="would cost"):
+            gateway.complete(request("m", dense, allowance=Allowance(1, 0)))
+    with pytest.raises(TaskFailed, match="takes no cap"):
+        gateway.complete(request("m", "word " * 400, allowance=Allowance(1, 0)))
+    assert [each.body.keys() & {OLD, NEW} for each in provider.received[before:]] == [{OLD}, {NEW}]
 
 
 def test_threads_run_side_by_side_get_their_own_replies_and_reuse_connections(provider):

@@ -1,10 +1,11 @@
 """The type of an agent's input or output: a signature, a JSON Schema or a Pydantic model."""
 
 import json
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainValidator, WrapValidator
 from pydantic_core import from_json
 
 from chordal.core.capability import Definition
@@ -13,6 +14,11 @@ from chordal.core.signature import Schema, schema_of, with_defaults
 
 def as_data(value: Any) -> Any:
     if isinstance(value, type) and issubclass(value, BaseModel):
+        if name := next(_validators(value, set()), None):
+            raise ValueError(
+                f"a model is kept as its JSON Schema, so {name} would never run. Say it with "
+                "`Field` constraints, or check the output with the `check` hook"
+            )
         value = value.model_json_schema()
     if not isinstance(value, str | dict):
         raise ValueError('expected a signature such as "name: str", or a JSON Schema')
@@ -25,6 +31,21 @@ def as_data(value: Any) -> Any:
             'a JSON Schema here needs `type: object`. A signature goes in quotes: "name: str"'
         )
     return value
+
+
+def _validators(hint: Any, seen: set[type]) -> Iterator[str]:
+    if isinstance(hint, AfterValidator | BeforeValidator | PlainValidator | WrapValidator):
+        yield getattr(hint.func, "__name__", "its validator")
+    parts = [*get_args(hint)]
+    if isinstance(hint, type) and issubclass(hint, BaseModel) and hint not in seen:
+        seen.add(hint)
+        found = hint.__pydantic_decorators__
+        for name in (*found.field_validators, *found.model_validators):
+            yield f"{hint.__name__}.{name}"
+        for field in hint.model_fields.values():
+            parts += [field.annotation, *field.metadata]
+    for part in parts:
+        yield from _validators(part, seen)
 
 
 Shape = Annotated[str | dict[str, Any], BeforeValidator(as_data)]

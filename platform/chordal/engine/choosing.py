@@ -26,7 +26,11 @@ class Choosing:
         """Call `ask` with the model, and with its fallbacks for as long as it is `Unavailable`."""
         name = name or self._default or self._models.resolve(None)
         order = tiers.candidates(name, self._entries, turn.progress)
+        wanted = order[0]
         order.sort(key=lambda model: self._down_until.get(model, 0) > time.monotonic())
+        if order[0] != wanted:
+            reason = f"Model {wanted!r} was down a moment ago. Trying {order[0]!r}."
+            turn.record(journal.RETRIED, {"cause": "fallback", "reason": reason})
         for model, following in pairwise(order):
             try:
                 return ask(self._usable(turn, model))

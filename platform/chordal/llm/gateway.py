@@ -99,7 +99,7 @@ class Gateway:
         hear = narrator.hear if narrator else lambda _: None
         try:
             endpoint = self._endpoint(address, model.entry.timeout)
-            capped = request.allowance and _capped(request, model, len(body), endpoint, hear)
+            capped = request.allowance and _capped(request, model, body, endpoint, hear)
             completion = capped or endpoint.post(body, hear)
         except Failure as failure:
             raise _explained(failure, request.model, address, local=not model.address) from None
@@ -135,20 +135,23 @@ class Gateway:
 def _capped(
     request: ModelRequest,
     model: _Model,
-    sent: int,
+    body: bytes,
     endpoint: "Endpoint",
     hear: Callable[[str], None],
 ) -> Completion | None:
-    """None if the reply needs no cap, or if the server takes none."""
+    """None if the reply needs no cap, or if the server has a lower one."""
     if not (request.allowance and model.tariff):
         return None
     options, url = model.entry.options | request.options, str(model.address)
-    for cap in affording.caps(request.allowance, model.tariff, sent, options, url):
+    caps = affording.caps(request.allowance, model.tariff, body, options, url)
+    for cap in caps:
         try:
             return endpoint.post(_body(replace(request, options=options | cap), model), hear)
         except Failure as failure:
             if not affording.is_refusal_of_cap(failure):
                 raise
+            if cap is caps[-1]:
+                affording.refuse_uncapped(cap, failure)
     return None
 
 

@@ -25,7 +25,8 @@ class Guards(Hook):
     guards: Sequence[Guard]
 
     def initialize(self, turn: Turn) -> None:
-        with ThreadPoolExecutor(len(self.guards) or 1) as pool:
+        # Side by side, each could spend all that is left of a cost limit.
+        with ThreadPoolExecutor(1 if turn.progress.allowance else len(self.guards) or 1) as pool:
             futures = [pool.submit(copy_context().run, guard, turn) for guard in self.guards]
         errors = [error for future in futures if (error := future.exception())]
         if errors:  # A refusal is final, so it goes before another guard's need to wait.
