@@ -75,3 +75,12 @@ export function latest(signal, work) {
     return work(AbortSignal.any([signal, run.signal]));
   };
 }
+
+/** Wraps `work()` so that it runs once no further call has come for `pause` milliseconds. */
+export function debounced(work) {
+  let timer;
+  return (pause = 0) => {
+    clearTimeout(timer);
+    timer = setTimeout(() => work().catch(report), pause);
+  };
+}

@@ -1,15 +1,14 @@
 // The catalog, and what a search of it would offer to a model.
 
-import { get, latest, report } from "./api.js";
-import { badge, empty, fill, h, heading, searchBox } from "./dom.js";
-import { asText, plural } from "./words.js";
+import { debounced, get, latest } from "./api.js";
+import { badge, empty, fields, fill, h, heading, searchBox } from "./dom.js";
+import { plural } from "./words.js";
 
 const SHOWN = 100;
 const SIGNALS = { dense: "meaning", bm25: "words", definition: "description" };
 
 export async function capabilitiesPage({ signal, query, remember }) {
   const results = h("div");
-  let typing;
 
   const refresh = latest(signal, async (signal) => {
     const search = query.q?.trim();
@@ -25,12 +24,8 @@ export async function capabilitiesPage({ signal, query, remember }) {
     results.ariaBusy = false;
   });
 
-  function oninput(event) {
-    remember({ q: event.target.value });
-    clearTimeout(typing);
-    typing = setTimeout(() => refresh().catch(report), 150);
-  }
-
+  const soon = debounced(refresh);
+  const oninput = (event) => (remember({ q: event.target.value }), soon(150));
   await refresh();
   // So that the server builds its index while the user types. A real search reports any failure.
   if (!query.q) get("capabilities", { query: "anything", limit: 1 }, signal).catch(() => {});
@@ -47,6 +42,5 @@ function entry({ name, description, effect, parameters, pool, timeout, idempoten
         h("div.meter", {}, parts.map(({ value, tone }) => h(`i.${tone}`, { style: { width: `${(100 * Math.max(0, value)) / best}%` } }))),
         h("div.legend", {}, parts.map(({ signal, value, tone }) =>
           h("span", {}, h(`i.${tone}`), `${SIGNALS[signal] ?? signal} ${value.toFixed(2)}`))))),
-    h("dl.fields", {}, Object.entries({ description, parameters, pool, idempotent, timeout: plural(timeout, "second") })
-      .map(([name, value]) => [h("dt", {}, name), h("dd", {}, asText(value))])));
+    fields({ description, parameters, pool, idempotent, timeout: plural(timeout, "second") }));
 }

@@ -1,5 +1,7 @@
 // Building the page. Strings only ever become text nodes, and the page's policy refuses markup.
 
+import { asText } from "./words.js";
+
 const SVG = new Set(["svg", "g", "rect", "line", "polyline", "circle", "title"]);
 // Control characters but tab and newline, and those that reorder or hide text.
 const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u200b\u{e0000}-\u{e007f}]/gu;
@@ -68,6 +70,10 @@ export const taskLink = (id, text) => h("a", { href: `#/tasks/${encodeURICompone
 export const facts = (pairs) =>
   h("dl.facts", {}, pairs.filter(([, value]) => value != null).map(([name, value]) =>
     h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+
+export const fields = (values) =>
+  Object.keys(values).length > 0 &&
+  h("dl.fields", {}, Object.entries(values).map(([name, value]) => [h("dt", {}, name), h("dd", {}, asText(value))]));
 
 export const choice = (label, options, chosen, onchange) =>
   h("select", { "aria-label": label, onchange }, options.map(([value, text]) =>

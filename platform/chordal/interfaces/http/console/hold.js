@@ -1,8 +1,8 @@
 // A hold, with all that a person needs to decide it. Nothing is cut: what is hidden gets approved too.
 
 import { get, parse, post, report } from "./api.js";
-import { badge, fill, h, printable, taskLink } from "./dom.js";
-import { ago, asText, duration } from "./words.js";
+import { badge, fields, fill, h, printable, taskLink } from "./dom.js";
+import { ago, duration } from "./words.js";
 
 /** Cards are only ever added, and keep their height, so that no button moves under the pointer. */
 export class HoldList {
@@ -132,10 +132,6 @@ export function decided({ verdict, by, note, value, arguments: changed }) {
   const given = changed ?? value;
   return `${who}${given == null ? "" : `, with ${JSON.stringify(given)}`}${note ? `: ${note}` : ""}`;
 }
-
-export const fields = (values) =>
-  Object.keys(values).length > 0 &&
-  h("dl.fields", {}, Object.entries(values).map(([name, value]) => [h("dt", {}, name), h("dd", {}, asText(value))]));
 
 const TONES = { "+": "added", "-": "removed", "@": "dim" };
 

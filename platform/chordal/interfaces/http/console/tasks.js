@@ -1,6 +1,6 @@
 // The list of tasks.
 
-import { get, latest, repeat, report } from "./api.js";
+import { debounced, get, latest, repeat } from "./api.js";
 import { badge, choice, empty, h, heading, reconcile, searchBox } from "./dom.js";
 import { ago, compact, dollars, duration, moment } from "./words.js";
 
@@ -13,7 +13,6 @@ export async function tasksPage({ signal, query, remember }) {
   const none = empty("No tasks", "None has been submitted, or none fits these filters.");
   const table = h("div.card.table.tasks", {}, h("div.row.head", {}, COLUMNS.map((name) => h("span", {}, name))), rows);
   const pager = h("div.pager");
-  let typing;
 
   const refresh = latest(signal, async (signal) => {
     const { text, state, agent, tenant, conversation, before } = query;
@@ -26,12 +25,8 @@ export async function tasksPage({ signal, query, remember }) {
       h("button", { onclick: () => (filter({ before }), scrollTo(0, 0)) }, name));
   });
 
-  function filter(changes, pause = 0) {
-    remember({ before: "", ...changes });
-    clearTimeout(typing);
-    typing = setTimeout(() => refresh().catch(report), pause);
-  }
-
+  const soon = debounced(refresh);
+  const filter = (changes, pause) => (remember({ before: "", ...changes }), soon(pause));
   const [agents] = await Promise.all([get("agents", {}, signal), refresh()]);
   setTimeout(() => repeat(signal, 3, refresh), 3000);
   const names = [...new Set(["default", ...agents.map((agent) => agent.name), query.agent].filter(Boolean))];
