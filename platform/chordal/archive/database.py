@@ -1,10 +1,11 @@
 """Connections to the archive's database, and what differs between SQLite and PostgreSQL."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, Executable, Row, create_engine, event, exc, make_url
 
 from chordal.core.errors import InvalidInput, Unavailable
 
@@ -54,6 +55,10 @@ class Database:
         except exc.DBAPIError as error:
             cause = str(error.orig).partition("\n")[0]
             raise Unavailable(f"Can't use the archive at {self}: {cause}") from None
+
+    def rows(self, query: Executable) -> Sequence[Row[Any]]:
+        with self.connect() as connection:
+            return connection.execute(query).all()
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:

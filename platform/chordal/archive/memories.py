@@ -36,6 +36,7 @@ class Change(NamedTuple):
 class Memories:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._rows = database.rows
 
     def head(self) -> tuple[str, int]:
         """The archive's identity, and its last sequence. All up to that one are committed."""
@@ -154,10 +155,6 @@ class Memories:
                 for sequence, id in enumerate(batch, reserve(connection, len(batch))):
                     connection.execute(blank.where(_NOTE.id == id).values(sequence=sequence))
         return len(ids)
-
-    def _rows(self, query: Any) -> Sequence[Row[Any]]:
-        with self._database.connect() as connection:
-            return connection.execute(query).all()
 
 
 def _restate(connection: Connection, tasks: Sequence[int], values: dict[str, Any]) -> None:

@@ -34,8 +34,7 @@ class Archive:
         self.database.close()
 
     def identity(self) -> str:
-        with self.database.connect() as connection:
-            return str(connection.execute(select(tables.archive.c.identity)).scalar_one())
+        return str(self.database.rows(select(tables.archive))[0].identity)
 
     def store(self, tasks: Sequence[Progress]) -> None:
         if not tasks:
@@ -73,8 +72,7 @@ class Archive:
             query = query.where(_TASK.prompt_lower.contains(text, autoescape=True))
         if filter.before is not None:
             query = query.where(_TASK.created < filter.before)
-        with self.database.connect() as connection:
-            return [summary_of(row) for row in connection.execute(query).mappings()]
+        return [summary_of(row._mapping) for row in self.database.rows(query)]
 
     def earlier(
         self, tenant: str | None, bond: Bond, value: str, before: float, limit: int
@@ -104,11 +102,9 @@ class Archive:
         )
         # One statement, so that nothing is committed between reading one table and the other.
         query = first.union_all(second).order_by("sequence").limit(limit)
-        with self.database.connect() as connection:
-            rows = connection.execute(query).all()
         return [
             (row.sequence, Progress.of(unpack(row.events)) if row.events else Erased(row.id))
-            for row in rows
+            for row in self.database.rows(query)
         ]
 
     def owned_by(self, tenant: str, limit: int) -> list[str]:
@@ -120,8 +116,7 @@ class Archive:
 
     def hold_ids(self, tenant: str) -> set[str]:
         query = select(tables.holds.c.id).join(tables.tasks).where(_TASK.tenant == storable(tenant))
-        with self.database.connect() as connection:
-            return set(connection.scalars(query))
+        return {row.id for row in self.database.rows(query)}
 
     def erase(self, task_ids: Sequence[str]) -> None:
         removal = delete(tables.tasks).where(_TASK.id.in_([*map(storable, task_ids)]))
@@ -135,11 +130,9 @@ class Archive:
         self.database.vacuum(tables.metadata.tables)
 
     def _ids(self, limit: int, *conditions: ColumnElement[bool]) -> list[str]:
-        with self.database.connect() as connection:
-            return list(connection.scalars(select(_TASK.id).where(*conditions).limit(limit)))
+        query = select(_TASK.id).where(*conditions).limit(limit)
+        return [row.id for row in self.database.rows(query)]
 
     def _last(self, limit: int, *conditions: ColumnElement[bool]) -> list[Progress]:
         query = _JOURNALS.where(*conditions).order_by(_TASK.created.desc()).limit(limit)
-        with self.database.connect() as connection:
-            rows = connection.execute(query).all()
-        return [Progress.of(unpack(row.events)) for row in reversed(rows)]
+        return [Progress.of(unpack(row.events)) for row in reversed(self.database.rows(query))]
