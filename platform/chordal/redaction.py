@@ -9,8 +9,6 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic import SecretStr
-
 from chordal.core.secrets import Secrets
 from chordal.project import Project
 from chordal.settings import Settings, variables
@@ -28,11 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 def find_secrets(settings: Settings, project: Project) -> Secrets:
-    values = variables()
-    for field, value in settings:
-        name = field.upper() if field.startswith("openai_") else f"CHORDAL_{field.upper()}"
-        if isinstance(value, SecretStr | str):
-            values[name] = value if isinstance(value, str) else value.get_secret_value()
+    own = {name: value for name, value in settings.as_variables().items() if isinstance(value, str)}
+    values = variables() | own
     declared, used = project.config.secrets, project.variables()
     found: dict[str, str] = {}
     for name, value in sorted(values.items()):

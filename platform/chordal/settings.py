@@ -92,6 +92,14 @@ class Settings(BaseSettings):
         except UnicodeDecodeError:
             raise InvalidInput(f"{' or '.join(ENV_FILES)} is not UTF-8. Save it so.") from None
 
+    def as_variables(self) -> dict[str, Any]:
+        """Those that are set, by the names of their variables, with secrets in the clear."""
+        return {
+            _variable((name,)): value.get_secret_value() if isinstance(value, SecretStr) else value
+            for name, value in self
+            if value is not None
+        }
+
     @property
     def project_file(self) -> Path:
         return self.config or Path(PROJECT_FILE).resolve()

@@ -14,12 +14,17 @@ from chordal.core.errors import Unavailable
 START_SECONDS = 120
 
 
+def is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
 def free_port() -> int:
     """Below the range that the system hands out, where any outgoing connection could take it
     before its server starts, or while that restarts."""
     while True:
-        port = 15_000 + secrets.randbelow(15_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        if is_free(port := 15_000 + secrets.randbelow(15_000)):
             return port
 
 

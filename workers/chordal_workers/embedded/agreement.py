@@ -89,8 +89,7 @@ def _digests(settings: Settings) -> dict[str, str | None]:
         for name, value in os.environ.items()
         if name.startswith(("CHORDAL_", "OPENAI_"))
     }
-    for name, value in _values(settings).items():
-        values[name.upper() if name.startswith("openai_") else f"CHORDAL_{name.upper()}"] = value
+    values |= settings.as_variables()
     values["project file"] = settings.project_file
     values["CHORDAL_DATABASE_URL"] = settings.archive_url  # Even unset: this command reads it too.
     return {name: _digest(value) for name, value in values.items() if name not in _FREE}

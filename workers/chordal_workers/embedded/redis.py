@@ -2,12 +2,11 @@
 
 import json
 import signal
-import socket
 from pathlib import Path
 
 from chordal_workers.embedded.membership import log_file, write_privately
 from chordal_workers.embedded.supervisor import Ready, Service
-from chordal_workers.redis_server import RedisServer, free_port
+from chordal_workers.redis_server import RedisServer, free_port, is_free
 
 
 def service(home: Path) -> Service:
@@ -15,7 +14,7 @@ def service(home: Path) -> Service:
     server = RedisServer(home / "redis", **(json.loads(file.read_text()) if file.exists() else {}))
     server.log = log_file(home, "redis")
     server.stop_stray()
-    if not _is_free(server.port):
+    if not is_free(server.port):
         server.port = free_port()
     write_privately(file, {"port": server.port, "password": server.password})
 
@@ -26,11 +25,3 @@ def service(home: Path) -> Service:
         server.process.wait()
 
     return Service("Redis", run, server.log, grace=60)
-
-
-def _is_free(port: int) -> bool:
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError:
-        return False
-    return True
