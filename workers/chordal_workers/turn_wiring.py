@@ -12,10 +12,10 @@ from chordal.engine.choosing import Choosing
 from chordal.engine.consulting import Consulting
 from chordal.engine.dispatch import Dispatch
 from chordal.engine.evaluators import Evaluators
+from chordal.engine.handoffs import Router
 from chordal.engine.hooks import Hooks
 from chordal.engine.opening import Opening
 from chordal.engine.plans import Plans
-from chordal.engine.routing import Router
 from chordal.engine.turns import Turns
 from chordal.engine.usercode import UserCode
 

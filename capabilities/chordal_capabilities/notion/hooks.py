@@ -91,7 +91,7 @@ class Account(Hook):
             return outcome.replace(error=f"{outcome.error}\n{did}") if ran else outcome
         facts = [(number, _facts(result)) for number, _, result in ran if not result.error]
         notes = [each["warning"] for _, each in facts if "warning" in each]
-        if denied := _denied(turn):
+        if denied := turn.progress.denied:
             notes.append(f"{len(denied)} of the scripts did not get approval and did not run.")
         if did.unanswered or (not did.made and (denied or turn.kept["scope"]["changes"])):
             notes.append(str(did))
@@ -108,7 +108,7 @@ class Account(Hook):
 
 def _scripts(turn: Turn) -> list[tuple[str, str, Result]]:
     """The turn, capability and result of each script, but for those that a person denied."""
-    denied, results = _denied(turn), turn.progress.results
+    denied, results = turn.progress.denied, turn.progress.results
     return [
         (event.step.partition(".")[0], event.data["capability"], results[event.step])
         for event in turn.progress.find("called")
@@ -116,15 +116,6 @@ def _scripts(turn: Turn) -> list[tuple[str, str, Result]]:
         and event.step in results
         and event.step not in denied
     ]
-
-
-def _denied(turn: Turn) -> set[str]:
-    holds = turn.progress.holds
-    return {
-        holds[id].step
-        for id, decision in turn.progress.decisions.items()
-        if holds[id].kind == "approval" and decision.verdict != "approved"
-    }
 
 
 def _facts(result: Result) -> dict[str, str]:

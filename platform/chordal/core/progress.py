@@ -217,6 +217,12 @@ class Progress:
         return [hold for hold in self.holds.values() if hold.id not in self.decisions]
 
     @property
+    def denied(self) -> set[str]:
+        """The steps that needed an approval and did not get it."""
+        unapproved = (self.holds[id] for id, d in self.decisions.items() if d.verdict != "approved")
+        return {hold.step for hold in unapproved if hold.kind == "approval"}
+
+    @property
     def state(self) -> State:
         if self.outcome:
             return self.outcome.state

@@ -51,13 +51,17 @@ def holding(
     return wire.held(scope, wire.call(scope, step, spec, definition), hold)
 
 
+def refuse(turn: Turn, step: str, why: str) -> None:
+    """A call that can't run gets its result at once, and is no member of the chord."""
+    turn.record(journal.RETURNED, Result.of(why, error=True).data(), step)
+
+
 class Dispatch:
     def __init__(self, stores: Stores, policy: Policy) -> None:
         self._stores = stores
         self._policy = policy
 
     def chord(self, turn: Turn, reply: Reply) -> Chord:
-        """A call that can't run gets its result here, and is no member."""
         if len(reply.calls) > MAX_CALLS:
             raise TaskFailed(f"The model made {len(reply.calls)} calls; the limit is {MAX_CALLS}.")
         definitions = self._stores.catalog.definitions([*turn.progress.offered.values()])
@@ -83,7 +87,7 @@ class Dispatch:
             if isinstance(routed, Route):
                 members.append(routed)
             else:
-                turn.record(journal.RETURNED, Result.of(routed, error=True).data(), step)
+                refuse(turn, step, routed)
         return Chord(members)
 
     def route(

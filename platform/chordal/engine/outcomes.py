@@ -1,4 +1,4 @@
-"""How many tasks ended, in one round trip."""
+"""The outcomes of many tasks, in one round trip."""
 
 from collections.abc import Sequence
 

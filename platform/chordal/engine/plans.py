@@ -13,7 +13,7 @@ from chordal.core.policy import Policy
 from chordal.core.progress import Progress
 from chordal.core.radius import CallRadius, Radius, Review, assess
 from chordal.core.task import Request, State
-from chordal.engine.dispatch import Dispatch, spec_of
+from chordal.engine.dispatch import Dispatch, refuse, spec_of
 from chordal.engine.moves import Chord, Move
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Route
@@ -102,7 +102,7 @@ class Plans:
             if isinstance(routed, Route):
                 members.append(routed)
             else:
-                turn.record(journal.RETURNED, Result.of(routed, error=True).data(), step)
+                refuse(turn, step, routed)
         return Chord(members)
 
     def _route(

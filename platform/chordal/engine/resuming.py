@@ -1,11 +1,10 @@
 """The first step of a retry."""
 
-from chordal.core import inheritance, journal
-from chordal.core.call import Result
+from chordal.core import inheritance
 from chordal.core.hook import Turn
 from chordal.core.policy import Policy
 from chordal.core.task import Origin
-from chordal.engine.dispatch import Dispatch, holding
+from chordal.engine.dispatch import Dispatch, holding, refuse
 from chordal.engine.moves import Chord
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Route
@@ -27,7 +26,7 @@ def inherit(stores: Stores, policy: Policy, turn: Turn, origin: Origin) -> Chord
             routed = dispatch.route(turn, step, definition, arguments, planned=planned)
         if isinstance(routed, str):
             unknown = " An earlier attempt may or may not have run." * may_have_run
-            turn.record(journal.RETURNED, Result.of(routed + unknown, error=True).data(), step)
+            refuse(turn, step, routed + unknown)
             continue
         assert definition and routed.call
         # `idempotent` is not enough: it may rest on `call.id`, and this task's is another.

@@ -14,14 +14,14 @@ from chordal.core.journal import Event
 from chordal.core.policy import Policy
 from chordal.core.progress import Progress
 from chordal.core.task import Outcome, Scope, State, Task
-from chordal.engine import ending, lifecycle, retries
+from chordal.engine import backoff, ending, lifecycle
 from chordal.engine.consulting import Consulting
 from chordal.engine.evaluators import Evaluators
+from chordal.engine.handoffs import Router
 from chordal.engine.hooks import Hooks
 from chordal.engine.moves import Answer, Chord, Move, Wait
 from chordal.engine.opening import Opening
 from chordal.engine.plans import Plans
-from chordal.engine.routing import Router
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
 from chordal.ledger.transitions import Claim, Revoked
@@ -59,7 +59,7 @@ class Turns:
         except Suspend as suspend:
             move = self._suspended(turn, suspend.until)
         except Unavailable as error:
-            move = retries.after(turn, error)
+            move = backoff.after(turn, error)
         except (Exception, SystemExit) as error:
             move = ending.failure(turn, error)
         finally:
@@ -93,7 +93,7 @@ class Turns:
         try:
             move = self._move(turn, hooks)
         except Unavailable as error:
-            move = retries.after(turn, error)
+            move = backoff.after(turn, error)
         except Exception as error:
             return ending.last_word(turn, hooks, error)
         return ending.last_word(turn, hooks, move) if isinstance(move, Outcome) else move

@@ -37,12 +37,8 @@ def acts(client: Client, task_id: str) -> set[str]:
     """The capabilities, other than reads, that a task and its subtasks called."""
     called: set[str] = set()
     for task in client.task(task_id).family(client.task):
-        refused = {
-            task.holds[id].step
-            for id, decision in task.decisions.items()
-            if decision.verdict != "approved" and task.holds[id].kind == "approval"
-        }
-        called |= {e.data["capability"] for e in task.find(journal.CALLED) if e.step not in refused}
+        denied = task.denied
+        called |= {e.data["capability"] for e in task.find(journal.CALLED) if e.step not in denied}
     known = client.catalog().capabilities
     return {name for name in called if name in known and known[name].effect != "read"}
 

@@ -20,7 +20,7 @@ TrackRecord = Callable[[Turn, Sequence[Agent]], Agent | None]
 
 
 class Router:
-    def __init__(self, stores: Stores, track_record: TrackRecord = lambda *_: None) -> None:
+    def __init__(self, stores: Stores, track_record: TrackRecord) -> None:
         self._stores = stores
         self._track_record = track_record
 
