@@ -4,11 +4,9 @@ from typing import Annotated
 
 import typer
 
-from chordal.interfaces.cli.listing import Limit
-from chordal.interfaces.cli.memory import Within, admit_lag
-from chordal.interfaces.cli.options import text
+from chordal.interfaces.cli.options import Limit, Within, text
 from chordal.interfaces.cli.output import Json, emit, say, table
-from chordal.interfaces.cli.session import connect
+from chordal.interfaces.cli.session import admit_lag, connect
 
 app = typer.Typer(help="List and search the capabilities, and find near-duplicates.")
 

@@ -15,8 +15,7 @@ from chordal.interfaces.cli import wording
 from chordal.interfaces.cli.following import Follower
 from chordal.interfaces.cli.options import By, TaskId, json_object, text
 from chordal.interfaces.cli.output import Json, emit, say, write
-from chordal.interfaces.cli.session import connect
-from chordal.interfaces.cli.show import find_task
+from chordal.interfaces.cli.session import connect, find_task
 from chordal.offline import check_model
 
 HoldId = Annotated[str, typer.Argument(metavar="HOLD", help="The id from `chordal holds`.")]

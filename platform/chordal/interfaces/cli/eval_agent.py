@@ -8,15 +8,14 @@ import typer
 
 from chordal.batch.runner import WINDOW
 from chordal.evaluation.run import Evaluation, evaluate
-from chordal.interfaces.cli import batch
 from chordal.interfaces.cli.app import Exit
+from chordal.interfaces.cli.batching import Concurrency, MaxCost, Wait, connect, explain_stop
 from chordal.interfaces.cli.options import (
     AgentName,
     Context,
     Model,
     Owner,
     Quiet,
-    json_object,
     text,
 )
 from chordal.interfaces.cli.output import Json, as_json, brief, count, emit, say, table, write
@@ -36,32 +35,21 @@ def agent(
     model: Model = None,
     tenant: Owner = None,
     context: Context = None,
-    max_cost: batch.MaxCost = None,
-    concurrency: batch.Concurrency = WINDOW,
-    wait: batch.Wait = False,
+    max_cost: MaxCost = None,
+    concurrency: Concurrency = WINDOW,
+    wait: Wait = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Score an agent on a dataset, and group its failures by cause."""
-    values = json_object(context, "--context")
-    with batch.connect(agent, model) as client, batch.progress_bar(quiet) as show:
+    metrics = [name.strip() for each in metric or ["exact"] for name in each.split(",")]
+    pace = {"max_cost": max_cost, "concurrency": concurrency, "wait": wait}
+    with connect(quiet, agent, model, context, tenant=tenant, **pace) as (client, options):
         report = evaluate(
-            client,
-            dataset,
-            agent=agent,
-            metrics=[name.strip() for each in metric or ["exact"] for name in each.split(",")],
-            judge_model=judge_model,
-            out=out,
-            max_cost=max_cost,
-            concurrency=concurrency,
-            wait=wait,
-            on_progress=show,
-            model=model,
-            tenant=tenant,
-            context=values,
+            client, dataset, metrics=metrics, judge_model=judge_model, out=out, **options
         )
     emit(asdict(report)) if json else _print(report)
-    batch.explain_stop(report.stopped)
+    explain_stop(report.stopped)
     if report.passed / report.cases < min_pass:
         say(f"Fewer than {min_pass:.0%} of the cases passed.", "red")
         raise typer.Exit(Exit.FAILED)

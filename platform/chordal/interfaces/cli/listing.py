@@ -8,12 +8,9 @@ import typer
 from chordal.core.task import State
 from chordal.interfaces import standing
 from chordal.interfaces.cli import wording
-from chordal.interfaces.cli.options import Tenant, text
+from chordal.interfaces.cli.options import Limit, Tenant, text
 from chordal.interfaces.cli.output import Json, count, emit, say, table, write
-from chordal.interfaces.cli.session import connect
-from chordal.interfaces.cli.show import find_task
-
-Limit = Annotated[int, typer.Option(metavar="N", help="List at most this many.")]
+from chordal.interfaces.cli.session import connect, find_task
 
 
 def status(json: Json = False) -> None:

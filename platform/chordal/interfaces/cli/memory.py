@@ -6,15 +6,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from chordal.client import Client
 from chordal.core.memory import Note, Recollection
-from chordal.interfaces.cli.listing import Limit
-from chordal.interfaces.cli.options import By, TaskId, text
+from chordal.interfaces.cli.options import By, Limit, TaskId, Within, text
 from chordal.interfaces.cli.output import Json, count, emit, say, table, write
-from chordal.interfaces.cli.session import connect
-from chordal.interfaces.cli.show import find_task
+from chordal.interfaces.cli.session import admit_lag, connect, find_task
 
-Within = Annotated[str | None, text("NAME", "As this tenant. By default, as a task with none.")]
 app = typer.Typer(help="Search, list and forget what is remembered.")
 
 
@@ -78,11 +74,6 @@ def feedback(
     with connect() as client:
         given = client.feedback(id := find_task(client, task), verdict, note, by)
     emit({"id": id} | given.plain()) if json else write(f"Task {id} now counts as {verdict}.")
-
-
-def admit_lag(client: Client) -> None:
-    if (behind := client.memory.behind()) > 100:
-        say(f"The index is up to {behind:,} tasks behind. Run this again to go on.", "yellow")
 
 
 def _show(found: Sequence[Recollection], json: bool) -> None:

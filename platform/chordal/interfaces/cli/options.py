@@ -15,6 +15,7 @@ def text(metavar: str, help: str, *names: str) -> Any:
 By = Annotated[str | None, text("NAME", "Who goes on record. By default, your login name.")]
 Tenant = Annotated[str | None, text("NAME", "Only this tenant's.")]
 Owner = Annotated[str | None, text("NAME", "The tenant whose work it is.")]
+Within = Annotated[str | None, text("NAME", "As this tenant. By default, as a task with none.")]
 AgentName = Annotated[str | None, text("NAME", "The agent.", "--agent", "-a")]
 Model = Annotated[str | None, text("NAME", "The model. `local` needs no key.", "--model", "-m")]
 Context = Annotated[str | None, text("JSON", "Trusted values for capabilities.")]
@@ -24,6 +25,7 @@ Wait = Annotated[
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Print the task's id and exit.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+Limit = Annotated[int, typer.Option(metavar="N", help="List at most this many.")]
 TaskId = Annotated[str, typer.Argument(metavar="TASK", help="The task's id, or how it begins.")]
 
 

@@ -10,9 +10,9 @@ from chordal.client import Client
 from chordal.core.document import Document
 from chordal.core.plan import Plan
 from chordal.core.task import MAX_REQUEST_BYTES
+from chordal.interfaces.cli.attending import attend, load_settings
 from chordal.interfaces.cli.options import Context, Detach, Key, Owner, Quiet, Wait, json_object
 from chordal.interfaces.cli.output import Json, emit, write
-from chordal.interfaces.cli.run import attend, load_settings
 from chordal.project import read_document
 
 
@@ -41,6 +41,4 @@ def plan(
             radius = client.scope(given, **fields)
             return emit(radius) if json else write(f"{radius}\n{radius.fate}")
         task_id = client.submit_plan(given, idempotency_key=idempotency_key, **fields)
-        if detach:
-            return emit({"id": task_id}) if json else write(task_id)
-        return attend(client, task_id, wait, quiet, json)
+        return attend(client, task_id, wait, quiet, json, detach)

@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 from chordal.core.stats import Grouping
-from chordal.interfaces.cli.memory import Within, admit_lag
-from chordal.interfaces.cli.options import Tenant, text
+from chordal.interfaces.cli.options import Tenant, Within, text
 from chordal.interfaces.cli.output import Json, emit, say, table, write
-from chordal.interfaces.cli.session import connect
+from chordal.interfaces.cli.session import admit_lag, connect
 
 _BASES = {
     "description": "by its description, since no similar task is on record",

@@ -3,10 +3,10 @@
 from typing import Annotated
 
 from chordal.client import Client
+from chordal.interfaces.cli.attending import attend, load_settings
 from chordal.interfaces.cli.options import Detach, Quiet, TaskId, Wait, text
-from chordal.interfaces.cli.output import Json, emit, write
-from chordal.interfaces.cli.run import attend, load_settings
-from chordal.interfaces.cli.show import find_task
+from chordal.interfaces.cli.output import Json
+from chordal.interfaces.cli.session import find_task
 
 
 def retry(
@@ -29,6 +29,4 @@ def retry(
     limits = {"turns": max_turns, "tokens": max_tokens, "cost": max_cost, "seconds": max_seconds}
     with Client(load_settings(detach)) as client:
         task_id = client.retry(find_task(client, task), from_turn, limits, model)
-        if detach:
-            return emit({"id": task_id}) if json else write(task_id)
-        return attend(client, task_id, wait, quiet, json)
+        return attend(client, task_id, wait, quiet, json, detach)

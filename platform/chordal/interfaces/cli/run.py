@@ -6,13 +6,10 @@ from typing import Annotated
 import typer
 
 from chordal.client import Client
-from chordal.core.errors import ChordalError, InvalidInput
-from chordal.core.handoff import AUTO
-from chordal.core.model import LOCAL_NOTICE
+from chordal.core.errors import InvalidInput
 from chordal.core.task import MAX_REQUEST_BYTES, Request
 from chordal.interfaces import standing
-from chordal.interfaces.cli.app import Exit
-from chordal.interfaces.cli.following import Follower
+from chordal.interfaces.cli.attending import attend, load_settings, require_model
 from chordal.interfaces.cli.options import (
     AgentName,
     Context,
@@ -25,10 +22,8 @@ from chordal.interfaces.cli.options import (
     json_object,
     text,
 )
-from chordal.interfaces.cli.output import Json, emit, say, write
-from chordal.interfaces.cli.prompts import at_terminal
+from chordal.interfaces.cli.output import Json
 from chordal.offline import check_model
-from chordal.settings import Settings
 
 
 def run(
@@ -92,37 +87,10 @@ def run(
     if fleeting and (model or not (agent or settings.project_file.exists())):
         check_model(settings, model)  # No agent has a say, so this needn't wait for the catalog.
     with Client(settings) as client:
-        if (
-            fleeting
-            and not model
-            and agent != AUTO
-            and (found := client.catalog().agent(agent)).uses_model
-        ):
-            check_model(settings, found.model)
+        if not model:
+            require_model(client, agent, None)
         task_id = client.submit_request(request)
-        if detach:
-            return emit({"id": task_id}) if json else write(task_id)
-        return attend(client, task_id, wait, quiet, json)
-
-
-def load_settings(detach: bool) -> Settings:
-    settings = Settings.load()
-    if detach and standing.is_fleeting(settings):
-        raise InvalidInput("With --detach nothing would run the task. Start `chordal up` first.")
-    return settings
-
-
-def attend(client: Client, task_id: str, wait: bool, quiet: bool, json: bool) -> None:
-    """Follow a task that was just submitted to its end. Ctrl-C cancels it."""
-    try:
-        _introduce(client, task_id, quiet)
-        return _stay(Follower(client, task_id, json, quiet), wait, json)
-    except KeyboardInterrupt:
-        state = client.cancel(task_id)
-        say(f"\nTask {task_id} is {state}.", "yellow")
-        if json:
-            emit({"id": task_id, "state": state})
-        raise typer.Exit(Exit.INTERRUPTED) from None
+        return attend(client, task_id, wait, quiet, json, detach)
 
 
 def _read_stdin() -> str:
@@ -131,25 +99,3 @@ def _read_stdin() -> str:
     except UnicodeDecodeError:
         limit = f"{MAX_REQUEST_BYTES:,} bytes"
         raise InvalidInput(f"The prompt on stdin must be UTF-8 text of at most {limit}.") from None
-
-
-def _introduce(client: Client, task_id: str, quiet: bool) -> None:
-    task = client.task(task_id).task
-    if (task.request.model or task.agent.model or "").partition(":")[0] == "local":
-        say(LOCAL_NOTICE, "yellow")
-    if not quiet:
-        origin = task.origin and f", a new one after turn {task.origin.turns} of {task.origin.id}"
-        say(f"task {task_id}{origin or ''}", "dim")
-
-
-def _stay(follower: Follower, wait: bool, json: bool) -> None:
-    progress = follower.follow(ask=at_terminal(), wait=wait)
-    if not progress.outcome:
-        emit(follower.standing(progress)) if json else follower.print_holds(progress)
-        raise typer.Exit(Exit.HELD)
-    try:
-        result = progress.outcome.result(progress.task.id)
-    except ChordalError as error:
-        vars(error)["facts"] = {"id": progress.task.id, "state": progress.state}
-        raise
-    emit(result) if json else follower.print_answer(result["output"])

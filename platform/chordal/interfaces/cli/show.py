@@ -6,16 +6,12 @@ from typing import Annotated, Any
 
 from chordal.client import Client
 from chordal.core import journal
-from chordal.core.errors import InvalidInput, NotFound
 from chordal.core.progress import Progress
 from chordal.core.tree import Tree
 from chordal.interfaces.cli import wording
 from chordal.interfaces.cli.options import TaskId, text
 from chordal.interfaces.cli.output import Json, as_json, as_text, brief, count, emit, table, write
-from chordal.interfaces.cli.session import connect
-
-RECENT = 1000
-"""How many tasks are searched for an id of which only the start is given."""
+from chordal.interfaces.cli.session import connect, find_task
 
 
 def show(
@@ -39,18 +35,6 @@ def show(
     else:
         _print_timeline(progress)
         _print_tree(progress, tree)
-
-
-def find_task(client: Client, given: str) -> str:
-    """The id that begins so. What matches nothing is returned as it is, for the caller to try."""
-    try:
-        return client.task(given).task.id
-    except NotFound:
-        recent = client.tasks(limit=RECENT) if len(given) >= 4 else []
-    found = [task.id for task in recent if task.id.startswith(given)]
-    if len(found) > 1:
-        raise InvalidInput(f"The ids of {len(found)} tasks begin with {given!r}. Give more of it.")
-    return found[0] if found else given
 
 
 def _print_timeline(progress: Progress) -> None:

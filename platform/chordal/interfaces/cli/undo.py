@@ -10,8 +10,7 @@ from chordal.interfaces import workspace
 from chordal.interfaces.cli.app import Exit
 from chordal.interfaces.cli.options import By, TaskId
 from chordal.interfaces.cli.output import Json, emit, say, write
-from chordal.interfaces.cli.session import connect, warn_of_missing_workers
-from chordal.interfaces.cli.show import find_task
+from chordal.interfaces.cli.session import connect, find_task, warn_of_missing_workers
 
 
 def undo(
