@@ -38,9 +38,11 @@ def pool_of(queue: str) -> str:
     return queue.removeprefix(CAPABILITIES).lstrip(".") or DEFAULT_POOL
 
 
-def envelope(queue: str, headers: dict[str, Any], body: bytes) -> bytes:
-    """`body` is a JSON array: the positional arguments, the keyword arguments and the canvas."""
+def envelope(queue: str, headers: dict[str, Any], body: bytes, **marks: str) -> bytes:
+    """`body` is a JSON array: the positional arguments, the keyword arguments and the canvas.
+    `marks` are properties that lead the message, where a script can read them."""
     properties = {
+        **marks,
         "correlation_id": headers["id"],
         "delivery_info": {"exchange": "", "routing_key": queue},
         "body_encoding": "base64",
@@ -48,11 +50,11 @@ def envelope(queue: str, headers: dict[str, Any], body: bytes) -> bytes:
     }
     return to_json(
         {
+            "properties": properties,
             "body": b64encode(body),
             "content-type": "application/json",
             "content-encoding": "utf-8",
             "headers": headers,
-            "properties": properties,
         }
     )
 
@@ -67,27 +69,31 @@ def run(scope: Scope, request: Request) -> bytes:
         "kwargsrepr": repr(request.model_dump(include={"agent", "model"}, exclude_none=True)),
         "admitted": True,
     }
-    return envelope(TASKS, headers | scope.trace, to_json(((), {}, NO_CANVAS)))
+    body = to_json(((), {}, NO_CANVAS))
+    return envelope(TASKS, headers | scope.trace, body, step=f"1|{scope.id}")
 
 
 def turn(scope: Scope, step: str) -> Route:
-    return Route(step, TASKS, TASKS, _step(TURN, TASKS, scope, step))
+    return Route(step, TASKS, TASKS, _step(TURN, TASKS, scope, step, None, repeatable=True))
 
 
 def call(scope: Scope, step: str, spec: CallSpec, definition: Definition) -> Route:
     queue = queue_of(definition.pool)
-    return Route(
-        step, queue, queue, _step(CALL, queue, scope, step, spec), spec, definition.timeout
-    )
+    message = _step(CALL, queue, scope, step, spec, definition.idempotent)
+    return Route(step, queue, queue, message, spec, definition.timeout)
 
 
 def held(scope: Scope, route: Route, hold: Hold) -> Route:
     """The same step, sent to be parked first."""
-    message = _step(HOLD, APPROVALS, scope, route.step, route.call)
+    message = _step(HOLD, APPROVALS, scope, route.step, route.call, repeatable=False)
     return Route(route.step, route.queue, APPROVALS, message, route.call, route.timeout, hold)
 
 
-def _step(name: str, queue: str, scope: Scope, step: str, spec: CallSpec | None = None) -> bytes:
+def _step(
+    name: str, queue: str, scope: Scope, step: str, spec: CallSpec | None, repeatable: bool
+) -> bytes:
+    """A repeatable step is claimed as its message is taken. A side effect is claimed only by the
+    thread that runs it, so that a lost reply can't make it look as if it had begun."""
     headers: dict[str, Any] = {
         "task": name,
         "id": step_id(scope.id, step + "-hold" * (name == HOLD)),
@@ -106,7 +112,8 @@ def _step(name: str, queue: str, scope: Scope, step: str, spec: CallSpec | None 
         headers["group"], headers["group_index"] = step_id(scope.id, number), int(position)
         # Flower shows this, so it has the arguments' names but not their values.
         headers["kwargsrepr"] = repr({"capability": spec.capability, "with": [*spec.arguments]})
-    return envelope(queue, headers, to_json(((scope.id, step), {}, canvas)))
+    marks = {"step": f"{step}|{scope.id}"} if repeatable else {}
+    return envelope(queue, headers, to_json(((scope.id, step), {}, canvas)), **marks)
 
 
 def result_key(task_id: str) -> str:

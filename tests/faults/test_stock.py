@@ -38,7 +38,7 @@ def test_kombu_loses_a_message_that_the_intake_keeps(redis_server, raw, monkeypa
 
     raw.lpush("work", message)
     link = Link(redis_server.url)
-    assert Delivery(link, "killed").take("work", 1, [], wait=True).messages == [message]
+    assert Delivery(link, "killed").take("work", 1, [], wait=True).messages == [(message, None)]
     raw.zadd("chordal:due", {"taken|work|killed": 0}, xx=True)  # Its lease runs out.
     Delivery(link, "survivor").renew([])
     assert not [*Due(link).sweep()]

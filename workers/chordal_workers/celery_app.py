@@ -16,6 +16,7 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 from celery.exceptions import SecurityWarning
+from celery.worker import heartbeat
 from kombu import Exchange, Queue
 
 from chordal import wire
@@ -86,7 +87,8 @@ def _carry(app: Celery, worker: Worker) -> None:
                 sys.exit(f"Error: {error}")
             assert isinstance(parent._conninfo.transport, transport.Transport)
             transport.Channel.intake_for = staticmethod(worker.intakes.get)
-            Pool.drain = staticmethod(worker.drain)
+            Pool.drain = staticmethod(_drain)
+            heartbeat.active_requests = worker.threads.working  # It reports how many there are.
             control.register(worker)
             signals.worker_shutting_down.connect(lambda **_: worker.stop_taking(), weak=False)
             signals.worker_shutdown.connect(lambda **_: worker.close(), weak=False)
@@ -102,6 +104,10 @@ def _carry(app: Celery, worker: Worker) -> None:
         def register_with_event_loop(self, _consumer: Any, hub: Any) -> None:
             """Celery would otherwise notice SIGTERM only when its poll times out."""
             hub.add_reader(self._bell, os.read, self._bell, 1)
+
+    def _drain() -> None:
+        worker.drain()
+        worker.consumer._flush_events()
 
     def _announce(**_: Any) -> None:
         gc.freeze()  # Or each full collection would stop every step to walk the imported modules.

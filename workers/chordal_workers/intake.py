@@ -6,9 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
-from chordal.ledger.delivery import Delivery
+from chordal.ledger.delivery import Delivery, Granted, granted
 from chordal_workers.pool import Job, Threads
 
 FRESH_SECONDS = 5
@@ -81,7 +82,7 @@ class Intake:
     def _take(self, acks: list[bytes], wait: bool) -> bool:
         # Redis's wait is safe only while the last script's lease on our list lasts.
         wait = wait and time.monotonic() - self.last_answer < 1
-        batch = self._delivery.take(self.queue, self._room(acks), acks, wait)
+        batch = self._delivery.take(self.queue, self._room(acks), acks, wait, self._count)
         self.last_answer = time.monotonic()
         broken = self._breaks != self._delivery.link.breaks
         if broken:
@@ -91,8 +92,8 @@ class Intake:
             message = acks.pop()
             if left := self._mine.pop(message) - 1:
                 self._mine[message] = left
-        for message in batch.messages:
-            self._start(message)
+        for message, claim in batch.messages:
+            self._start(message, claim)
         if broken or batch.taken > self._count:  # A lost reply leaves its messages in our list.
             for message in (Counter(self._delivery.taken(self.queue)) - self._mine).elements():
                 self._start(message)
@@ -105,7 +106,8 @@ class Intake:
             self._delivery.resend(self.queue, [*self._mine])
         self._lineage = lineage.id
 
-    def _attempt(self, message: bytes) -> None:
+    def _attempt(self, claim: Granted, message: bytes) -> None:
+        granted.set(claim)
         try:
             self._handle(message)
         except Exception:
@@ -114,7 +116,7 @@ class Intake:
                 self._delivery.resend(self.queue, [message], delay=1)
             raise
 
-    def _start(self, message: bytes) -> None:
-        self._threads.submit(Job(message, self._attempt, self._handled.put))
+    def _start(self, message: bytes, claim: Granted = None) -> None:
+        self._threads.submit(Job(message, partial(self._attempt, claim), self._handled.put))
         self._mine[message] += 1
         self._count += 1

@@ -1,7 +1,7 @@
 """How a message becomes a running task.
 
-Celery's request and tracer cost more than a step's own work. They exist to send events and
-signals, so a step skips them while nobody listens to those.
+Celery's request and tracer cost more than a step's own work, so a step skips them while nobody
+listens to their signals.
 """
 
 import json
@@ -17,14 +17,11 @@ from celery.worker.strategy import default
 from chordal import wire
 from chordal.core.errors import ChordalError, InvalidInput
 from chordal.ledger.fitness import is_full
+from chordal_workers import events
 
 Handler = Callable[..., None]
-
-
-def is_watched(consumer: Any) -> bool:
-    """Whether task events are on, as they are once Flower has asked for them."""
-    events = consumer.event_dispatcher
-    return bool(events and events.enabled and (not events.groups or "task" in events.groups))
+FOR_CELERY = ("expires", "stamped_headers", "attached")
+"""Headers that call for Celery's own handling. The last is ours: a link, chain or chord waits."""
 
 
 def strategy(task: Any, app: Any, consumer: Any) -> Handler:
@@ -43,19 +40,22 @@ def strategy(task: Any, app: Any, consumer: Any) -> Handler:
             return
         if headers.get("eta") and _put_off(task.worker, message):
             return
-        if task.name == wire.DELIVER and is_full(task.worker.stores.ledger.link):
+        if headers.get("attached") and is_full(task.worker.stores.ledger.link):
             # Celery would fail to send what is attached to the task, and not try again.
             _send(task.worker, wire.TASKS, message, at=time.time() + 1)
             return
         if (
             shortcut
             and body is None
-            and not (headers.get("expires") or headers.get("stamped_headers"))
-            and not (is_watched(consumer) or any(signal.receivers for signal in listeners))
+            and not any(map(headers.get, FOR_CELERY))
+            and not any(signal.receivers for signal in listeners)
         ):
             # A refused request is refused again below, where Celery stores the failure.
             with suppress(ChordalError):
-                shortcut(message)
+                if task.send_events and events.is_watched(consumer):
+                    events.report(consumer, message, shortcut)
+                else:
+                    shortcut(message)
                 return
         stock(message, body, _nothing, _nothing, callbacks)
 

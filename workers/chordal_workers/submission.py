@@ -14,6 +14,7 @@ from chordal.core.plan import Plan
 from chordal.core.task import Request
 from chordal.engine import lifecycle
 from chordal_workers import user_chords
+from chordal_workers.events import is_watched
 from chordal_workers.worker import Worker
 
 _KEPT_HEADERS = ("id", "root_id", "parent_id", "group", "group_index", "stamped_headers", "stamps")
@@ -21,15 +22,11 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 def arrive(
-    worker: Worker,
-    headers: Mapping[str, Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    watched: bool,
+    worker: Worker, headers: Mapping[str, Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> None:
     """`headers` includes the message's canvas: its callbacks, errbacks, chain and chord."""
     task_id = headers["id"]
-    awaited = watched or any(map(headers.get, wire.NO_CANVAS))
+    awaited = is_watched(worker.consumer) or any(map(headers.get, wire.NO_CANVAS))
     deliver = _delivery(headers) if awaited else b""
     if headers.get("admitted"):
         if deliver:
@@ -79,22 +76,35 @@ def _delivery(headers: Mapping[str, Any]) -> bytes:
     kept = {name: headers.get(name) for name in (*_KEPT_HEADERS, *_TRACE_HEADERS)}
     canvas = {name: headers.get(name) for name in wire.NO_CANVAS}
     kept = {name: value for name, value in kept.items() if value is not None}
-    kept |= {"task": wire.DELIVER, "shadow": headers["task"]}
+    kept |= {"task": wire.DELIVER, "shadow": headers["task"], "attached": any(canvas.values())}
     return wire.envelope(wire.TASKS, kept, dumps(((time.time(),), {}, canvas)).encode())
+
+
+def announce(worker: Worker, task_id: str, started: float) -> dict[str, Any] | None:
+    """Tell Flower how a task ended. Returns its result, or raises as it did."""
+
+    def tell(type: str, **fields: Any) -> None:
+        if dispatcher := worker.consumer.event_dispatcher:
+            dispatcher.send(type, uuid=task_id, **fields)
+
+    try:
+        result = worker.stores.result(task_id)
+    except TaskCancelled:
+        tell("task-revoked", terminated=True, signum=None, expired=False)
+        raise
+    except TaskFailed as error:
+        tell("task-failed", exception=repr(error), traceback=None)
+        raise
+    tell("task-succeeded", result=repr(result)[:1024], runtime=time.time() - started)
+    return result
 
 
 def deliver(worker: Worker, task: Any, started: float) -> dict[str, Any] | None:
     """Return or raise under the task's own id, so that Celery fires what was attached to it."""
     request = task.request
-
-    def tell_flower(type: str, **fields: Any) -> None:
-        if events := worker.consumer.event_dispatcher:
-            events.send(type, uuid=request.id, **fields)
-
     try:
-        result = worker.stores.result(request.id)
+        return announce(worker, request.id, started)
     except TaskCancelled as error:
-        tell_flower("task-revoked", terminated=True, signum=None, expired=False)
         # Unlike `mark_as_revoked`, this also ends the rest of a chain, which would wait for ever.
         task.backend.mark_as_failure(
             request.id,
@@ -105,8 +115,3 @@ def deliver(worker: Worker, task: Any, started: float) -> dict[str, Any] | None:
             state="REVOKED",
         )
         raise Ignore from None
-    except TaskFailed as error:
-        tell_flower("task-failed", exception=repr(error), traceback=None)
-        raise
-    tell_flower("task-succeeded", result=repr(result)[:1024], runtime=time.time() - started)
-    return result

@@ -1,5 +1,6 @@
 """The Celery tasks of the three queues. Each is a few lines that call the engine."""
 
+from contextlib import suppress
 from typing import Any
 
 from celery import Celery, Task
@@ -8,11 +9,10 @@ from celery.worker.request import Request
 from pydantic_core import from_json
 
 from chordal import wire
-from chordal.core.errors import ChordalError, InvalidInput
+from chordal.core.errors import ChordalError, InvalidInput, TaskCancelled, TaskFailed
 from chordal.core.hold import HoldFilter, Verdict
 from chordal.engine import holds, lifecycle
 from chordal_workers import submission
-from chordal_workers.strategy import is_watched
 from chordal_workers.worker import Worker
 
 ADMIN = ("list_holds", "approve", "deny", "answer", "cancel")
@@ -38,17 +38,23 @@ def register(app: Celery, worker: Worker) -> None:
 
     def arrive(message: Any) -> None:
         args, kwargs, canvas = message.decode()
-        submission.arrive(worker, message.headers | (canvas or {}), args, kwargs, watched=False)
+        submission.arrive(worker, message.headers | (canvas or {}), args, kwargs)
 
     def run(self: Task, /, *args: Any, **kwargs: Any) -> None:
         headers = vars(self.request) | {"task": self.name}
-        submission.arrive(worker, headers, args, kwargs, is_watched(worker.consumer))
+        submission.arrive(worker, headers, args, kwargs)
         raise Ignore  # The task is not over: whichever turn ends it stores its result.
 
     for name in (wire.RUN, wire.RUN_PLAN):
         task(name, bind=True, Request=LedgerRequest, shortcut=staticmethod(arrive))(run)
 
-    @task(wire.DELIVER, bind=True, Request=LedgerRequest, send_events=False)
+    def announce(message: Any) -> None:
+        with suppress(TaskFailed, TaskCancelled):
+            submission.announce(worker, message.headers["id"], *from_json(message.body)[0])
+
+    ending = {"send_events": False, "shortcut": staticmethod(announce)}
+
+    @task(wire.DELIVER, bind=True, Request=LedgerRequest, **ending)
     def deliver(self: Task, started: float) -> dict[str, Any] | None:
         return submission.deliver(worker, self, started)
 

@@ -19,6 +19,7 @@ from kombu.transport import TRANSPORT_ALIASES, redis, virtual
 from pydantic_core import from_json
 from redis.exceptions import OutOfMemoryError
 
+from chordal_workers import events
 from chordal_workers.intake import Intake
 
 logger = logging.getLogger(__name__)
@@ -111,6 +112,15 @@ class Transport(redis.Transport):
 
 
 class Consumer(consumer.Consumer):
+    def on_send_event_buffered(self) -> None:
+        """Stock Celery publishes at its loop's next round. Here a timer does."""
+
+    def register_with_event_loop(self, hub: Any) -> None:
+        super().register_with_event_loop(hub)
+        if self.event_dispatcher:
+            self.event_dispatcher.buffer_limit = events.BATCH
+            hub.call_repeatedly(events.FLUSH_SECONDS, self._flush_events)
+
     def ensure_connected(self, conn: Any) -> Any:
         """Stock Celery's pauses grow to 30 s, and work would wait that long after an outage."""
         pauses = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 2}

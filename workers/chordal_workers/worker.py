@@ -75,7 +75,7 @@ class Worker:
         """Raises `ChordalError` if the worker must not run."""
         self.prepare(queues)
         ledger = self.stores.ledger
-        delivery = Delivery(ledger.link, ledger.worker)
+        delivery = Delivery(ledger.link, ledger.worker, ledger.turn_ms)
         pulse = Pulse(ledger.link.url, ledger.worker, queues)
         self.cleanup.callback(delivery.leave)
         self.cleanup.callback(pulse.stop)

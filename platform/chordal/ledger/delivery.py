@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from chordal.ledger.due import KEY as DUE
 from chordal.ledger.fitness import server_info
@@ -14,8 +15,14 @@ WAIT_SECONDS = 0.1
 """Redis can wait on one list only, so this is how often the lower priorities are looked at."""
 
 
+Granted = list[Any] | None
+"""A claim that came with a message: its token, the task's scope, and the call or the journal."""
+granted: ContextVar[Granted] = ContextVar("granted", default=None)
+"""That of the message which this thread is handling, until the ledger uses it."""
+
+
 class Batch(NamedTuple):
-    messages: list[bytes]
+    messages: list[tuple[bytes, Granted]]
     taken: int
     """How many messages this worker has from the queue, by Redis's count."""
     drained: bool
@@ -29,26 +36,31 @@ class Lineage(NamedTuple):
 
 
 class Delivery:
-    def __init__(self, link: Link, worker: str) -> None:
+    def __init__(self, link: Link, worker: str, turn_ms: int = 0) -> None:
         self.link = link
         self._worker = worker
+        self._turn_ms = turn_ms
 
     def _taken_key(self, queue: str) -> str:
         return f"chordal:taken:{queue}|{self._worker}"
 
-    def take(self, queue: str, room: int, acks: Sequence[bytes], wait: bool) -> Batch:
-        """Acknowledge, and take up to `room` messages. With `wait`, wait a moment for the first."""
-        head: Command = (*script("take"), queue, self._worker)
+    def take(self, queue: str, room: int, acks: Sequence[bytes], wait: bool, has: int = 0) -> Batch:
+        """Acknowledge, and take up to `room` messages. With `wait`, wait a moment for the first.
+        `has` is how many this worker knows itself to have, `acks` included."""
+        head: Command = (*script("take"), queue, self._worker, self._turn_ms)
         if wait and room:
             move = ("BLMOVE", queue, self._taken_key(queue), "RIGHT", "LEFT", WAIT_SECONDS)
             try:
-                first, (count, *more) = self.link.pipeline(move, (*head, room - 1, *acks))
+                first, (count, claim, *more) = self.link.pipeline(
+                    move, (*head, room - 1, has, *acks)
+                )
             except Full:  # BLMOVE is refused then, but the script is not.
                 time.sleep(WAIT_SECONDS)
             else:
-                return Batch([first, *more] if first else more, count, len(more) < room - 1)
-        count, *messages = self.link(*head, room, *acks)
-        return Batch(messages, count, len(messages) < room)
+                messages = _pairs([first, claim, *more] if first else more)
+                return Batch(messages, count, len(more) < 2 * (room - 1))
+        count, _, *more = self.link(*head, room, "", *acks)
+        return Batch(_pairs(more), count, len(more) < 2 * room)
 
     def taken(self, queue: str) -> list[bytes]:
         return list(self.link("LRANGE", self._taken_key(queue), 0, -1))
@@ -67,6 +79,10 @@ class Delivery:
 
     def leave(self) -> None:
         self.link("DEL", f"chordal:worker:{self._worker}")
+
+
+def _pairs(flat: list[Any]) -> list[tuple[bytes, Granted]]:
+    return list(zip(flat[::2], flat[1::2], strict=True))
 
 
 def load(link: Link, queue: str) -> dict[str, int]:

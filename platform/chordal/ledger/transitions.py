@@ -16,6 +16,7 @@ from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event
 from chordal.core.secrets import Secrets
 from chordal.core.task import Scope, Task
+from chordal.ledger.delivery import granted
 from chordal.ledger.entries import LiveBond, bond_key, decode, encode, events_channel
 from chordal.ledger.link import Link, Part, forced, script
 from chordal.ledger.recent import NOTHING, Recent
@@ -81,7 +82,7 @@ class Ledger:
         self.secrets = Secrets()
         self.notifies = False
         """Whether the project has receivers of notifications."""
-        self._turn_ms = int(turn_seconds * 1000)
+        self.turn_ms = int(turn_seconds * 1000)
         self._keep_seconds = keep_seconds
         self._claims = count()
         self._recent = Recent()
@@ -97,7 +98,7 @@ class Ledger:
         """Take in a task whose message has arrived, if it is new, and claim its first turn."""
         token = self._token()
         admission = self._admission(task, scope, started)
-        match self.link.run("admit", *admission, deliver, b"", self.worker, token, self._turn_ms):
+        match self.link.run("admit", *admission, deliver, b"", self.worker, token, self.turn_ms):
             case [b"claimed", [stored, entries]]:
                 return Claim(Scope.load(stored), "1", token), decode(entries)
             case [b"revoked", by]:
@@ -151,7 +152,11 @@ class Ledger:
     def _claim(
         self, task_id: str, step: str, token: str, start: int = 0
     ) -> tuple[Claim, Any] | None:
-        found = self.link.run("claim", task_id, step, self.worker, token, self._turn_ms, start)
+        if found := granted.get():
+            granted.set(None)
+            token, found = found[0].decode(), found[1:]
+        else:
+            found = self.link.run("claim", task_id, step, self.worker, token, self.turn_ms, start)
         return found and (Claim(Scope.load(found[0]), step, token), found[1])
 
     def _token(self) -> str:
