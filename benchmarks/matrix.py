@@ -18,75 +18,9 @@ from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 from chordal_workers.testing.cluster import Cluster
-from chordal_workers.testing.model import call
+from features import FEATURES, FILES
 
 TOKEN = token_hex(16)
-FILES = {
-    "chordal.yaml": """
-capabilities: [tools]
-mcp: {time: {command: mcp-server-time, effects: {"*": read}}}
-policy: {autonomy: proactive, allow: [run_command]}
-agents:
-  child: {description: Does one part., search: 0}
-  typed: {output: "labels: list[str]", search: 0}
-  first: {search: 0, next: child}
-  recalling: {memory: true, search: 0}
-""",
-    "tools.py": '''
-from chordal import capability
-
-@capability(effect="read")
-def add(a: int, b: int) -> int:
-    """Add two integers."""
-    return a + b
-
-@capability()
-def send(to: str) -> str:
-    """Send a message."""
-    return "sent"
-''',
-    "notes.txt": "A line of notes.\n" * 500,
-}
-
-
-def prose(sentences):
-    return " ".join(f"Order {n} arrived late and its box was open." for n in range(sentences))
-
-
-def calling(name, arguments, usual):
-    def make(size):
-        calls = [call(name, **arguments(n)) for n in range(usual * size)]
-        return {"capabilities": [name]}, [calls, "done"]
-
-    return make
-
-
-def plan(size):
-    def step(n):
-        a = {"$result": str(n - 3)} if n >= 4 else 0
-        return {"capability": "add", "arguments": {"a": a, "b": 1}}
-
-    return {"plan": {"calls": [step(n) for n in range(12 * size)]}}, []
-
-
-# From a size to the request's fields and the model's replies.
-FEATURES = {
-    "answer": lambda size: ({"search": 0, "prompt": prose(50 * size)}, [prose(20 * size)]),
-    "streamed answer": lambda size: ({"search": 0, "stream": True}, [prose(20 * size)]),
-    "retrieval": lambda size: ({"prompt": prose(2 * size)}, ["done"]),
-    "4 parallel calls": calling("add", lambda n: {"a": n, "b": 1}, 4),
-    "5 turns": lambda size: ({"capabilities": ["add"]}, [call("add", a=1, b=2)] * (5 * size - 1)),
-    "2 approvals": calling("send", lambda n: {"to": f"desk {n}"}, 2),
-    "typed output": lambda size: ({"agent": "typed"}, [json.dumps({"labels": ["a"] * 50 * size})]),
-    "hand-off": lambda size: ({"agent": "first"}, [prose(20 * size)]),
-    "memory": lambda size: ({"agent": "recalling", "prompt": prose(2 * size)}, ["done"]),
-    "3 subtasks": calling("child", lambda n: {"prompt": f"Part {n}"}, 3),
-    "plan of 12 calls": plan,
-    "2 file reads": calling("read_file", lambda n: {"path": "notes.txt"}, 2),
-    "2 file writes": calling("write_file", lambda n: {"path": f"{n}.txt", "content": "text"}, 2),
-    "1 command": calling("run_command", lambda n: {"command": "true"}, 1),
-    "2 MCP calls": calling("time__get_current_time", lambda n: {"timezone": "UTC"}, 2),
-}
 
 
 class Interfaces:
@@ -149,19 +83,25 @@ def approve(cluster, count):
 def measure(cluster, submit, feature, size):
     fields, replies = FEATURES[feature](size)
     if "plan" not in fields:
-        mark = cluster.model.script(token_hex(6), *replies)
-        fields["prompt"] = f"{mark} {fields.get('prompt', 'Do it.')}"
+        mark = cluster.model.script("Request", *replies)
+        fields["prompt"] = f"{mark} {token_hex(6)}. {fields.get('prompt', 'Do it.')}"
     with ThreadPoolExecutor(1) as approver:
         if "send" in fields.get("capabilities", ()):
             approver.submit(approve, cluster, len(replies[0]))
         start = time.perf_counter()
         submit(fields)
-        return 1000 * (time.perf_counter() - start)
+        took = 1000 * (time.perf_counter() - start)
+    newest = cluster.client.task(cluster.client.tasks(limit=1)[0].id)
+    assert not any(result.error for result in newest.results.values()), newest.results
+    return took
 
 
 def main():
     environment = {"CHORDAL_API_TOKENS": json.dumps({"ops": TOKEN}), "CHORDAL_INBOX": "inbox"}
     with TemporaryDirectory() as folder, Cluster(Path(folder), FILES, **environment) as cluster:
+        subprocess.run(["git", "init", "-q", cluster.project], check=True)
+        theirs = ("-A", "their_app", "worker", "-Q", "theirs", "--pool=threads", "--loglevel=info")
+        cluster.spawn("celery", *theirs, "--without-mingle", "--without-gossip").ready()
         server = cluster.start().spawn("chordal_workers", "serve", "--port=0", "--json").ready()
         ways = Interfaces(cluster, json.loads(server.log.splitlines()[-1])["api"])
         rounds = {ways.celery: 5, ways.python: 5, ways.rest: 5, ways.inbox: 3, ways.cli: 1}

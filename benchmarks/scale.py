@@ -14,23 +14,9 @@ import psutil
 from chordal.ledger.fitness import server_info
 from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call, results
+from features import TOOLS
 
-FILES = {
-    "chordal.yaml": "capabilities: [tools]",
-    "tools.py": '''
-from chordal import capability
-
-@capability(effect="read")
-def add(a: int, b: int) -> int:
-    """Add two integers."""
-    return a + b
-
-@capability()
-def send(to: str) -> str:
-    """Send a message."""
-    return "sent"
-''',
-}
+FILES = {"chordal.yaml": "capabilities: [tools]", "tools.py": TOOLS}
 OFFER = {"capabilities": ["add", "send"]}
 
 

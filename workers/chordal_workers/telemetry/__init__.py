@@ -42,7 +42,7 @@ def start(cleanup: ExitStack) -> Telemetry:
     except ImportError:
         raise InvalidInput(
             "The OTEL_* variables name an exporter, which needs an extra: "
-            "pip install 'chordal[otel]'. To go without, set OTEL_SDK_DISABLED=true."
+            "install Chordal as `chordal[otel]`. To go without, set OTEL_SDK_DISABLED=true."
         ) from None
     return exporting.start(cleanup)
 

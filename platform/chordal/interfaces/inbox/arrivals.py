@@ -28,6 +28,8 @@ class Arrivals(FileSystemEventHandler):
         """By name, what a writer last did: `opened`, `writing` or `closed`."""
         self._seen: dict[str, tuple[tuple[int, ...], float]] = {}
         """By name, how the file looks and since when."""
+        self._latest = 0.0
+        """When a file last came or changed."""
 
     def on_any_event(self, event: FileSystemEvent) -> None:
         name = Path(os.fsdecode(event.dest_path or event.src_path)).name
@@ -60,6 +62,7 @@ class Arrivals(FileSystemEventHandler):
             name: before[name] if name in before and before[name][0] == look else (look, now)
             for name, look in looks.items()
         }
+        self._latest = max([self._latest, *(since for _, since in self._seen.values())])
         for name in sorted(looks, key=lambda name: (looks[name][0], name)):
             with suppress(FileNotFoundError):
                 if self._is_whole(name, now - self._seen[name][1]):
@@ -69,9 +72,7 @@ class Arrivals(FileSystemEventHandler):
     def pause(self) -> float:
         """Until the next look. There is always one soon: a network folder sends no events, and
         watchdog holds all of them back for half a second after a file was moved out."""
-        now = time.monotonic()
-        settling = any(now - since < 4 * SETTLE_SECONDS for _, since in self._seen.values())
-        return SETTLE_SECONDS / 2 if settling else 0.075
+        return 0.01 if time.monotonic() - self._latest < 0.6 else 0.075
 
     def _is_whole(self, name: str, quiet: float) -> bool:
         file, look, last = self._folder / name, self._seen[name][0], self._last.get(name)

@@ -20,6 +20,7 @@ from chordal.interfaces.inbox.reading import printable_name, read_request
 from chordal.interfaces.inbox.writers import is_being_written
 
 RETRY_SECONDS = 1.0
+FIRST_LOOK = 0.005
 logger = logging.getLogger(__name__)
 
 
@@ -115,7 +116,9 @@ class Watcher:
             return None
         if not taken.submitted:
             taken.mark_submitted()
-        return min(2, 0.05 + max(0, time.time() - progress.events[-1].at) / 10)
+        now = time.time()
+        young, quiet = now - progress.created, now - progress.events[-1].at
+        return min(2, max(FIRST_LOOK, min(young, 0.05) + quiet / 10))
 
     def _submit(self, taken: Taken, file: Path) -> float | None:
         if is_being_written(file):  # It was opened again in the instant in which we took it.
@@ -133,7 +136,7 @@ class Watcher:
             taken.fail(file, f"{printable_name(file)}: {error}")
             return None
         taken.mark_submitted()
-        return 0.05
+        return FIRST_LOOK
 
     @contextmanager
     def _surviving(self, what: str) -> Iterator[None]:
