@@ -40,7 +40,10 @@ import os
 from celery import Celery
 
 app = Celery(broker=os.environ["CHORDAL_REDIS_URL"], backend=os.environ["CHORDAL_REDIS_URL"])
-app.task(name="same")(lambda value: value)
+
+@app.task(name="same")
+def same(value):
+    return value
 """,
     "skills/notes/SKILL.md": "---\nname: notes\ndescription: Write notes.\n---\n"
     + "Be brief. " * 400,
