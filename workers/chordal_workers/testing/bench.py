@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from chordal.core.document import dump
 from chordal.core.policy import Policy
-from chordal.documents import Document, dump
-from chordal.project import Project
+from chordal.project import Project, read_document
 from chordal.settings import PROJECT_FILE, Settings
 from chordal_workers.testing.clock import Clock
 from chordal_workers.testing.cluster import WAIT_SECONDS, Cluster
@@ -33,7 +33,7 @@ class Bench(Cluster):
         copy.parent.mkdir(parents=True)
         if project:  # Loaded here, so that an error names the real file and line.
             self._policy = Project.load(Settings.load(_env_file=None, config=project)).config.policy
-            data = dict(Document.read(project).data or {})
+            data = dict(read_document(project).data or {})
             for path in project.parent.iterdir():
                 if path.name != PROJECT_FILE and not path.name.startswith("."):
                     (copy.parent / path.name).symlink_to(path)
