@@ -1,8 +1,11 @@
 import os
+import signal
+import sys
 import uuid
 
 import pytest
 from hypothesis import settings
+from xdist.scheduler import LoadFileScheduling
 
 from chordal_workers.testing.cluster import Cluster, LeashedRedis
 from support import samples
@@ -12,6 +15,33 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("CHORDAL_", "OPENAI_", "OTEL_"))]:
     del os.environ[name]
+
+# Container images often set this, and uv compiles nothing when it installs. Each of the hundreds
+# of processes that the tests start would then compile every library anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+TOGETHER = tuple(f"tests/{name}" for name in ("agents", "engine", "memory", "notion", "operations"))
+"""Folders whose files share a cluster. Each goes to one process, which starts it once."""
+FIRST = ("tests/faults", "tests/llm/test_local", "tests/deploy", "tests/cli", *TOGETHER)
+"""The longest parts, so that the run doesn't end with one of them on its own."""
+
+
+class Scheduling(LoadFileScheduling):
+    def _split_scope(self, nodeid):
+        folder = nodeid.partition("::")[0].rpartition("/")[0]
+        return folder if folder in TOGETHER else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return Scheduling(config, log)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(part) for part in FIRST])
 
 
 @pytest.fixture
