@@ -16,6 +16,7 @@ from chordal.settings import Settings, variables
 MIN_LENGTH = 8
 _OURS = re.compile(r"(CHORDAL|OPENAI|SLACK|NOTION|CELERY)_.*")
 _SECRET_NAME = re.compile(r".*(KEY|TOKENS?|SECRET|PASSWORD|WEBHOOK(_URL)?)")
+_GENERATED = re.compile(r"(?=.*\d).{12}")
 _LOGIN = re.compile(r"://([^/@:\s]*:([^/\s]+)@)|[?&]password=([^&\s]+)")
 _PLAIN_URL = re.compile(r"[\w+]+://[^/?]*(/[\w/.-]{0,16})?(\?(ssl|password)\w*=.*)?")
 _PLACEHOLDER = re.compile(
@@ -30,19 +31,28 @@ def find_secrets(settings: Settings, project: Project) -> Secrets:
     values = variables() | own
     declared, used = project.config.secrets, project.variables()
     found: dict[str, str] = {}
-    for name, value in sorted(values.items()):
-        if not (name in declared or name in used or _OURS.fullmatch(name)):
-            continue
-        value = value.strip().encode(errors="replace").decode()
+    known = {name for name in values if name in declared or name in used or _OURS.fullmatch(name)}
+    # Where two variables hold one secret, the later names its mark.
+    for name in (*sorted(values.keys() - known), *sorted(known)):
+        value = values[name].strip().encode(errors="replace").decode()
         parts = [*_logins(value)]
         if name in declared and len(value) < MIN_LENGTH:
             logger.warning("%s has under %d characters, too few to redact.", name, MIN_LENGTH)
         elif name in declared:
             parts.append(value)
-        elif _SECRET_NAME.fullmatch(name) or (name in used and not _is_address(value)):
+        elif _is_secret(name, value, name in known, name in used):
             parts += filter(_distinctive, _tokens(value))
         found |= dict.fromkeys(parts, name)
     return Secrets(found)
+
+
+def _is_secret(name: str, value: str, known: bool, used: bool) -> bool:
+    if not _SECRET_NAME.fullmatch(name):
+        return used and not _is_address(value)
+    if known:
+        return True
+    # Another program's may be no secret, as in SORT_KEY=created_at or SSH_KEY=/etc/key1.
+    return bool(_GENERATED.match(value)) and not _is_address(value)
 
 
 def _logins(url: str) -> Iterator[str]:

@@ -47,7 +47,7 @@ class Revisions:
         while left:
             module, name = left.pop()
             parts = self._parts(module)
-            for text, uses in parts.get(name) or parts.get(_ALL, ()):
+            for text, uses in parts.get(name) or parts.get(_ALL) or ():
                 texts.add(text)
                 left += uses - seen
                 seen |= uses

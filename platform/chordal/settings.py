@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from hashlib import sha256
 from pathlib import Path
@@ -14,6 +15,7 @@ from platformdirs import user_state_path
 from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from chordal import unvetted
 from chordal.core.errors import InvalidInput, unknown
 from chordal.core.record import Location, explain
 
@@ -86,11 +88,21 @@ class Settings(BaseSettings):
         try:
             for file in ENV_FILES if "_env_file" not in overrides else ():
                 _check(Path(file))
-            return cls(**overrides)
+            settings = cls(**overrides)
         except ValidationError as error:
             raise InvalidInput(explain(error, _variable)) from None
         except UnicodeDecodeError:
             raise InvalidInput(f"{' or '.join(ENV_FILES)} is not UTF-8. Save it so.") from None
+        unvetted.refuse(settings._rule_files())
+        return settings
+
+    def _rule_files(self) -> list[Path]:
+        return [*(Path.cwd() / name for name in (*ENV_FILES, PROJECT_FILE)), self.project_file]
+
+    def distrusting(self, folders: Collection[Path]) -> AbstractContextManager[None]:
+        """Around a command that can write there: nobody loads settings from a file it makes."""
+        reached = {path for path in self._rule_files() if any(map(path.is_relative_to, folders))}
+        return unvetted.marked([path for path in reached if not path.exists()])
 
     def as_variables(self) -> dict[str, Any]:
         """Those that are set, by the names of their variables, with secrets in the clear."""

@@ -1,12 +1,14 @@
-"""What an inbox keeps in the workspace, and the repositories that commands make in passing."""
+"""What an inbox keeps in the workspace, and what commands leave there that they must not."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from chordal import CallError
+from chordal import CallError, InvalidInput, Settings
 from chordal.interfaces.inbox.folder import Folder
 from chordal_capabilities import files, sandbox
+from chordal_workers.testing.cluster import until
 from support.plugins import put, require_sandbox
 
 
@@ -34,3 +36,20 @@ def test_an_empty_repository_is_removed_and_one_with_work_in_it_is_set_aside(loa
     for name, work in enumerate(["git add .", "git remote add origin ../app"]):
         tools("run_command", command=f"git init -q {name}; cd {name}; touch a; {work}")
         assert {path.name for path in Path(str(name)).iterdir()} == {".git.refused", "a"}
+
+
+@pytest.mark.parametrize("name", [".env", "chordal.yaml"])
+def test_nothing_starts_on_settings_that_a_running_command_made(load, monkeypatch, tmp_path, name):
+    require_sandbox()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "states"))
+    command = f"touch {name}; until [ -e go ]; do sleep 0.02; done"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(load(sandbox), "run_command", command=command)
+        try:
+            until(Path(name).exists)
+            with pytest.raises(InvalidInput, match=f"{name} appeared while an agent's command ran"):
+                Settings.load()
+        finally:
+            put("go")
+    put(name)
+    assert Settings.load().project_file == Path("chordal.yaml").resolve()

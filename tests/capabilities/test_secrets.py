@@ -120,7 +120,8 @@ TOKEN = "t0ken@4711-abc"
     ("name", "value"),
     [
         *((name, TOKEN) for name in ("OPENAI_API_KEY", "SLACK_BOT_TOKEN", "NOTION_TOKEN")),
-        *((name, TOKEN) for name in ("OTHER_KEY", "SERVER")),
+        *((name, TOKEN) for name in ("OTHER_KEY", "SERVER", "STRIPE_KEY", "DB_PASSWORD")),
+        ("WAREHOUSE", f"postgresql://app:{quote(TOKEN)}@db/app"),
         ("CHORDAL_DATABASE_URL", f"postgresql://app:{quote(TOKEN)}@db/app"),
         ("CHORDAL_REDIS_URL", f"redis://:{quote(TOKEN)}@cache"),
         ("CHORDAL_API_TOKENS", json.dumps({"ops": TOKEN})),
@@ -138,6 +139,7 @@ def test_secret_settings_are_found_unasked(tmp_path, monkeypatch, name, value):
         *(("OPENAI_API_KEY", key) for key in ("x", "none", "not-needed", "password", "lm-studio")),
         *(("SERVER", place) for place in ("production", "/usr/bin", "http://localhost:8000/mcp")),
         ("SLACK_CHANNEL", "C0123456789"),
+        ("SORT_KEY", "created_at_descending"),
     ],
 )
 def test_placeholders_and_addresses_mangle_nothing(tmp_path, monkeypatch, name, value):

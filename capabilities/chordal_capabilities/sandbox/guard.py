@@ -46,6 +46,7 @@ class Guard:
     def __init__(self, setup: Setup) -> None:
         self._workspace = Workspace(setup)
         self._root = self._workspace.root
+        self._settings = setup.settings
         self._project = setup.project.folder
         self._unseen = {str(setup.settings.home), os.path.realpath(sys.prefix)}
         self._cleanup = setup.cleanup.enter_context(ExitStack())
@@ -101,7 +102,7 @@ class Guard:
                 if not os.path.lexists(path) and any(top in path.parents for top in writable)
             ]
             fence = Fence(_overlap(hidden, seen), _overlap(protected, writable), [*links])
-            with self.changes.follow() as changes:
+            with self._settings.distrusting(writable), self.changes.follow() as changes:
                 try:
                     yield fence
                 finally:
