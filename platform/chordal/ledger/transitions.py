@@ -152,9 +152,10 @@ class Ledger:
     def _claim(
         self, task_id: str, step: str, token: str, start: int = 0
     ) -> tuple[Claim, Any] | None:
-        if found := granted.get():
+        found: Any
+        if ahead := granted.get():
             granted.set(None)
-            token, found = found[0].decode(), found[1:]
+            token, found = ahead[0].decode(), ahead[1:]
         else:
             found = self.link.run("claim", task_id, step, self.worker, token, self.turn_ms, start)
         return found and (Claim(Scope.load(found[0]), step, token), found[1])
