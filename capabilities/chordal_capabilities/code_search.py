@@ -12,8 +12,9 @@ from pydantic import Field
 from chordal import Call, CallError, Setup, capability
 from chordal_capabilities.files.ripgrep import Ripgrep
 from chordal_capabilities.files.searching import shown
+from chordal_capabilities.hidden import PRIVATE_KEY
 from chordal_capabilities.tenants import provide_apart
-from chordal_capabilities.workspace import PRIVATE_KEY, Workspace
+from chordal_capabilities.workspace import Workspace
 
 MAX_FILE_BYTES = 500_000
 MAX_PASSAGES = 100_000

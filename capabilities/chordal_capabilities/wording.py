@@ -10,3 +10,7 @@ def quoted(name: str) -> str:
 
 def listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def not_text(name: str) -> str:
+    return f"{name} is binary, or text in another encoding than UTF-8."

@@ -1,7 +1,6 @@
-"""The folder that built-in capabilities may touch, and what in it is hidden or protected."""
+"""The folder that built-in capabilities may touch, and the rules that they meet there."""
 
 import os
-import re
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -13,35 +12,19 @@ from platformdirs import user_state_path
 
 from chordal import Call, CallError, Setup
 from chordal_capabilities.checkpoints import Changed, Checkpoints
+from chordal_capabilities.hidden import (
+    HIDDEN_NAME,
+    LOGINS,
+    READ,
+    holds_private_key,
+    is_inbox,
+    is_kept_by_inbox,
+)
 from chordal_capabilities.imports import could_be_imported
 from chordal_capabilities.replacing import replace
 from chordal_capabilities.versions import Version, digest_of, look, same
 
 _MAX_PATH = 4096
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a FIFO would wait for a writer.
-HIDDEN_NAME = re.compile(
-    r"\.env.*|\.ssh|\.gnupg|\.aws|\.netrc|\.pgpass|\.pypirc|\.git-credentials"
-    r"|\.azure|\.kube|\.vault-token|.*\.(env|tfstate|tfstate\.backup)"
-    r"|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub$).*|.*\.(pem|key|p8|p12|pfx|ppk|jks|keystore)",
-    re.IGNORECASE | re.DOTALL,
-)
-# Under the user's home, for when Chordal is run there. A project's file of such a name is ordinary.
-_LOGINS = (
-    ".cache/huggingface/token",
-    ".cargo/credentials.toml",
-    ".config/gcloud",
-    ".config/gh",
-    ".docker/config.json",
-    ".npmrc",
-)
-# With what follows the header, so that code which merely mentions one stays readable.
-PRIVATE_KEY = re.compile(
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])*"
-    rb"([A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
-)
-INBOX_MARK = ".taken"
-"""An inbox is known by this folder, since only its watcher need have been told where it is."""
-INBOX_FOLDERS = frozenset({INBOX_MARK, "done", "failed", "originals"})
 _PROTECTED_NAMES = {
     ".git": "is Git's own data, which can make Git run commands",
     "chordal.yaml": "is a project file, which sets the rules",
@@ -100,7 +83,7 @@ class Workspace:
             if not (
                 any(map(HIDDEN_NAME.fullmatch, self._parts(path) + self._parts(target)))
                 or any(_within(target, place) for place in places)
-                or _is_kept_by_inbox(target)
+                or is_kept_by_inbox(target)
                 or _identity(target) in files  # A hard link.
                 or (target.is_relative_to(self.root) and holds_private_key(target))
             ):
@@ -116,7 +99,7 @@ class Workspace:
             for part in self._parts(form):
                 if reason := _PROTECTED_NAMES.get(part.casefold()):
                     return f"{path} {reason}"
-            if any(_within(form, place) for place in places) or _is_inbox(form.parent):
+            if any(_within(form, place) for place in places) or is_inbox(form.parent):
                 return f"{path} changes the rules, or runs outside the sandbox"
             if could_be_imported(form, self._setup.project.folder):
                 return f"{path} could be imported by a worker, outside the sandbox"
@@ -142,7 +125,7 @@ class Workspace:
         with explained(path):
             _require_file(path, target.stat().st_mode)
             with self.folder(target.parent) as folder:
-                return os.fdopen(os.open(target.name, _READ, dir_fd=folder), "rb")
+                return os.fdopen(os.open(target.name, READ, dir_fd=folder), "rb")
 
     def write(self, call: Call, path: str, content: bytes | Callable[[], bytes]) -> None:
         """Replace a file whole or not at all, after a checkpoint, making its folders as needed.
@@ -182,7 +165,7 @@ class Workspace:
                 if make:
                     with suppress(FileExistsError):
                         os.mkdir(part, dir_fd=folder)
-                parent, folder = folder, os.open(part, _READ | os.O_DIRECTORY, dir_fd=folder)
+                parent, folder = folder, os.open(part, READ | os.O_DIRECTORY, dir_fd=folder)
                 os.close(parent)
             yield folder
         finally:
@@ -196,7 +179,7 @@ class Workspace:
         folders = {self.root, self._setup.project.folder, Path.cwd()}
         places = [settings.home, *(file for folder in folders for file in folder.glob(".env*"))]
         # Other projects' homes have the passwords with which to approve their calls.
-        logins = [user_state_path("chordal"), *(Path.home() / name for name in _LOGINS)]
+        logins = [user_state_path("chordal"), *(Path.home() / name for name in LOGINS)]
         places += [place for place in logins if self.root in real(place).parents]
         if (url := settings.database_url or "").startswith("sqlite:///"):
             places += [Path(url.removeprefix("sqlite:///") + end) for end in ("", "-wal", "-shm")]
@@ -224,29 +207,11 @@ def _within(path: Path, place: Path) -> bool:
     return f"{path}/".casefold().startswith(f"{place}/".casefold())
 
 
-def _is_inbox(folder: Path) -> bool:
-    return os.path.lexists(folder / INBOX_MARK)
-
-
-def _is_kept_by_inbox(path: Path) -> bool:
-    return not INBOX_FOLDERS.isdisjoint(path.parts) and any(
-        each.name in INBOX_FOLDERS and _is_inbox(each.parent) for each in (path, *path.parents)
-    )
-
-
 def _identity(path: Path) -> tuple[int, int] | None:
     with suppress(OSError):
         status = path.stat()
         return status.st_dev, status.st_ino
     return None
-
-
-def holds_private_key(path: Path | str) -> bool:
-    with suppress(OSError):
-        if stat.S_ISREG(os.lstat(path).st_mode):
-            with os.fdopen(os.open(path, _READ), "rb", 0) as file:
-                return bool(PRIVATE_KEY.search(file.read(8192) or b""))
-    return False
 
 
 def _require_file(path: str, mode: int) -> None:

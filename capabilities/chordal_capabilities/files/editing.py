@@ -1,9 +1,11 @@
 """Replacing one passage of a file, and no other byte."""
 
 import re
+from contextlib import suppress
 
 from chordal import CallError
 from chordal_capabilities.versions import MAX_KEPT_BYTES
+from chordal_capabilities.wording import not_text
 from chordal_capabilities.workspace import Workspace
 
 _BREAK = re.compile(r"\r\n|\r|\n")
@@ -38,12 +40,10 @@ def _text(workspace: Workspace, path: str) -> str:
         content = file.read(MAX_KEPT_BYTES + 1)
     if len(content) > MAX_KEPT_BYTES:
         raise CallError(f"{path} is too large to edit: the limit is {MAX_KEPT_BYTES:,} bytes.")
-    try:
-        if b"\0" in content:
-            raise UnicodeError
-        return content.decode()
-    except UnicodeError:
-        raise CallError(f"{path} is binary, or text in another encoding than UTF-8.") from None
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := content.decode()):
+            return text
+    raise CallError(not_text(path))
 
 
 def _line(text: str, position: int) -> int:

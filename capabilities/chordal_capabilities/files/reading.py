@@ -6,7 +6,7 @@ from io import TextIOWrapper
 from itertools import islice
 
 from chordal import CallError
-from chordal_capabilities.wording import quoted
+from chordal_capabilities.wording import not_text, quoted
 from chordal_capabilities.workspace import Workspace, explained
 
 MAX_CHARS = 100_000
@@ -40,18 +40,16 @@ def read_lines(workspace: Workspace, path: str, start: int, end: int | None) -> 
 def _lines(file: TextIOWrapper, path: str) -> Iterator[str]:
     """Of a very long line, only enough to tell that it is too long."""
     last = "\n"
+    refusal = CallError(not_text(f"{path} ({os.fstat(file.fileno()).st_size:,} bytes)"))
     try:
         while piece := file.readline(MAX_CHARS + 2):
             if "\0" in piece:
-                raise UnicodeError
+                raise refusal
             if last == "\n" or (last == "\r" and piece != "\n"):  # A cut can fall inside a CRLF.
                 yield piece
             last = piece[-1]
-    except UnicodeError:
-        size = os.fstat(file.fileno()).st_size
-        raise CallError(
-            f"{path} ({size:,} bytes) is binary, or text in another encoding than UTF-8."
-        ) from None
+    except UnicodeDecodeError:
+        raise refusal from None
 
 
 def listing(workspace: Workspace, path: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from chordal import Call, CallError
 from chordal_capabilities.files.walking import walk
+from chordal_capabilities.wording import not_text
 from chordal_capabilities.workspace import Workspace, explained
 
 MAX_PATTERN = 10_000
@@ -29,7 +30,7 @@ class Ripgrep:
         if not target.is_dir():
             with workspace.open(path) as file:
                 if b"\0" in file.read(8192):
-                    raise CallError(f"{path} is binary, or text in another encoding than UTF-8.")
+                    raise CallError(not_text(path))
             self.folder, self._start = target.parent, f"./{target.name}"
 
     def walk(self, *options: str, glob: str | None = None) -> bytes:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from chordal import Call, CallError
 from chordal_capabilities.git.repository import MAX_LISTING, Repository
+from chordal_capabilities.hidden import PRIVATE_KEY
 from chordal_capabilities.sandbox import Sandbox
 from chordal_capabilities.wording import quoted
-from chordal_capabilities.workspace import PRIVATE_KEY, Workspace
+from chordal_capabilities.workspace import Workspace
 
 MAX_LINES = 1000
 MAX_CHARS = 100_000

@@ -12,8 +12,8 @@ from pydantic import Field
 from chordal import Call, CallError, Project, Result, Settings, Setup, capability
 from chordal_capabilities.sandbox import pythons
 from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
+from chordal_capabilities.sandbox.finished import Finished as Finished
 from chordal_capabilities.sandbox.rules import coverage
-from chordal_capabilities.sandbox.sandbox import Finished as Finished
 from chordal_capabilities.sandbox.sandbox import Sandbox as Sandbox
 from chordal_capabilities.sandbox.sandbox import backend
 from chordal_capabilities.sandbox.settings import MAX_SECONDS, SandboxSettings

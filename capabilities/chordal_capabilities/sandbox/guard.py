@@ -15,16 +15,10 @@ from threading import Lock
 
 from chordal import Setup
 from chordal_capabilities.changes import Change, Changes
+from chordal_capabilities.hidden import HIDDEN_NAME, INBOX_FOLDERS, INBOX_MARK, holds_private_key
 from chordal_capabilities.imports import importable, imported_places, may_matter
 from chordal_capabilities.sandbox.sweeping import PROTECTED_NAMES, readable, sweep
-from chordal_capabilities.workspace import (
-    HIDDEN_NAME,
-    INBOX_FOLDERS,
-    INBOX_MARK,
-    Workspace,
-    holds_private_key,
-    real,
-)
+from chordal_capabilities.workspace import Workspace, real
 
 # The parts of a repository that say what Git runs, or where it looks for those.
 _GIT_RULES = ("config", "config.worktree", "commondir", "gitdir", "hooks", "modules", "worktrees")

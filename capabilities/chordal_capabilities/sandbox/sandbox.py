@@ -4,20 +4,19 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
-from chordal import Call, CallError, InvalidInput, Result, Setup
+from chordal import Call, CallError, InvalidInput, Setup
 from chordal_capabilities.sandbox import pythons
 from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
 from chordal_capabilities.sandbox.cell import Cell
+from chordal_capabilities.sandbox.finished import Finished
 from chordal_capabilities.sandbox.guard import Guard
 from chordal_capabilities.sandbox.settings import SandboxSettings
-from chordal_capabilities.sandbox.sweeping import REFUSED
 from chordal_capabilities.sandbox.watching import Output, watch
 
 if TYPE_CHECKING:
@@ -28,61 +27,8 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _ETC = "alternatives fonts group hosts ld.so.cache localtime mime.types nsswitch.conf os-release"
 _ETC += " passwd ssl/certs ssl/openssl.cnf pki/ca-trust pki/tls/certs ca-certificates"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
-_HINTS = {
-    "Read-only file system": "Protected paths and all outside the workspace are read-only to "
-    "commands. For a protected file or `.git`, use write_file, edit_file, git_commit or "
-    "git_checkout.",
-    "Device or resource busy": "A command can't replace, move or remove a protected or hidden "
-    "path, or a folder that holds one. For a protected file, use write_file or edit_file.",
-    "unsupported file type": "Git can't read a hidden file here. Name the paths that you mean, or "
-    "use git_status, git_diff or git_commit, which leave hidden files out.",
-}
-"""What a failure's own words don't tell the model."""
 _shared: "WeakKeyDictionary[Setup, Any]" = WeakKeyDictionary()
 _lock = Lock()
-
-
-@dataclass(frozen=True)
-class Finished:
-    code: int
-    output: str
-    errors: str = ""
-    """Empty unless it was asked for apart."""
-    cut: bool = False
-    """Whether the middle of the output is left out."""
-    stopped: str | None = None
-    """Why the command was killed, if it was."""
-    refused: Sequence[str] = ()
-    """The protected paths that it made, which have been set aside."""
-    dropped: Sequence[str] = ()
-    """The empty repositories that it made, which have been removed."""
-
-    @property
-    def ok(self) -> bool:
-        return not (self.code or self.stopped or self.refused)
-
-    def result(self, hints: Mapping[str, str] = {}) -> Result:
-        """For a model. A failure that prints a key of `hints` gets its value as a note."""
-        notes = [self.errors.rstrip("\n")] if self.errors else []
-        if self.stopped:
-            notes.append(f"[The command was stopped: {self.stopped}.]")
-        elif self.code:
-            notes.append(f"[Exit code {self.code}.]")
-        if self.refused:
-            notes.append(
-                f"[A command may not write protected or hidden paths. What it put there now has "
-                f"{REFUSED} after its name: {', '.join(self.refused[:20])}. Use write_file, which "
-                f"asks a person, or another path.]"
-            )
-        if self.dropped:
-            notes.append(
-                f"[Only an approved `git init` may make a repository, so this empty one was "
-                f"removed: {', '.join(self.dropped[:20])}.]"
-            )
-        signs = {**_HINTS, **hints} if self.code else {}
-        notes += {f"[{hint}]": None for sign, hint in signs.items() if sign in self.output}
-        text = "\n".join(filter(None, [self.output.rstrip("\n"), *notes])) if notes else self.output
-        return Result(text or "[The command succeeded and printed nothing.]", error=not self.ok)
 
 
 @cache

@@ -10,8 +10,8 @@ from pathlib import Path
 from secrets import token_hex
 
 from chordal_capabilities.changes import Change
+from chordal_capabilities.hidden import HIDDEN_NAME
 from chordal_capabilities.imports import importable, may_matter
-from chordal_capabilities.workspace import HIDDEN_NAME
 
 REFUSED = ".refused"
 PROTECTED_NAMES = (".git", "chordal.yaml")

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path, PurePosixPath
 
 from chordal import CallError
+from chordal_capabilities.hidden import HIDDEN_NAME, holds_private_key
 from chordal_capabilities.skills.format import FILE, Skill
-from chordal_capabilities.workspace import HIDDEN_NAME, explained, holds_private_key
+from chordal_capabilities.workspace import explained
 
 MAX_FILES = 200
 MAX_CHARS = 100_000

@@ -9,11 +9,12 @@ from threading import Lock
 from chordal import Call, Setup
 from chordal_capabilities.changes import Change, Entry
 from chordal_capabilities.checkpoints import MAX_CHANGE_BYTES, Changed, Work
+from chordal_capabilities.hidden import HIDDEN_NAME
 from chordal_capabilities.replacing import DRAFT
 from chordal_capabilities.sandbox import Sandbox
 from chordal_capabilities.undo.mirror import Mirror
 from chordal_capabilities.versions import Version, digest_of, kind_of, look, same
-from chordal_capabilities.workspace import HIDDEN_NAME, Workspace
+from chordal_capabilities.workspace import Workspace
 
 BY_GIT = "Git changed it, and undo leaves Git's work alone"
 HIDDEN = "it is hidden"

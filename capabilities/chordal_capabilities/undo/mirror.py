@@ -12,8 +12,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from threading import Lock
 
 from chordal_capabilities.changes import Change, Changes, Entry
+from chordal_capabilities.hidden import HIDDEN_NAME
 from chordal_capabilities.versions import MAX_KEPT_BYTES, content_of
-from chordal_capabilities.workspace import HIDDEN_NAME
 
 MAX_BYTES = 256_000_000
 _LEAST_BYTES = 2000

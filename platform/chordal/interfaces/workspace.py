@@ -10,7 +10,8 @@ from chordal.core.call import Result
 from chordal.core.errors import Conflict, InvalidInput, TaskFailed
 from chordal.core.progress import Progress
 
-_CHECKPOINTED = {"write_file", "edit_file", "run_command", "undo_last_change", "undo_task"}
+_CHECKPOINTED = {"write_file", "edit_file", "run_command", "run_python"}
+_CHECKPOINTED |= {"undo_last_change", "undo_task"}
 
 
 @dataclass(frozen=True)
