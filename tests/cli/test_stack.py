@@ -2,12 +2,14 @@
 
 import stat
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import redis
 
 from chordal import Settings
 from chordal_workers.embedded import join
+from chordal_workers.redis_server import bundled
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import call
 
@@ -44,7 +46,8 @@ def test_commands_that_start_together_share_a_stack_that_ends_when_they_are_kill
     shell.cleanup.callback(release.set)
     commands = [shell.start("run", "wait", "--search", "0") for _ in range(2)]
     until(lambda: len(shell.model.requests) == 2)
-    assert sum("-server" in process.name() for process in shell.processes()) == 1
+    servers = [process.exe() for process in shell.processes() if "-server" in process.name()]
+    assert servers == [str(Path(bundled()).resolve())]
     for command in commands:
         command.kill()
     until(lambda: not shell.processes())
