@@ -90,7 +90,7 @@ def test_an_empty_reply_is_asked_for_once_more(cluster, unique):
     assert all(said(cluster.model.seen(unique)[1]))
     with pytest.raises(TaskFailed, match="empty, twice in a row"):
         cluster.run(f"{unique} mute", "", " \n", "Too late.", search=0)
-    with pytest.raises(TaskFailed, match="limit of 1 turns with an empty reply"):
+    with pytest.raises(TaskFailed, match="limit of 1 turn with an empty reply"):
         cluster.run(f"{unique} brief", "", search=0, limits={"turns": 1})
 
 

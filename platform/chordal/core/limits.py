@@ -59,7 +59,7 @@ class Limits(Record):
     def reached(self, turns: int, usage: Usage) -> str | None:
         """The limit that forbids another turn, if one does."""
         if self.turns and turns >= self.turns:
-            return f"limit of {self.turns} turns"
+            return f"limit of {self.turns} turn" + "s" * (self.turns != 1)
         if self.tokens and usage.total_tokens >= self.tokens:
             return f"limit of {self.tokens} tokens (it used {usage.total_tokens})"
         if self.cost and (usage.cost or 0) >= self.cost:

@@ -63,7 +63,8 @@ class Policy(Record):
         if rule := _matching(self.deny, name, covers):
             return Ruling("ask", f"the policy denies {rule}, which may apply")
         if opinion:
-            reason = opinion if isinstance(opinion, str) else f"{name} asks for these arguments"
+            plain = f"{name} needs approval with these arguments"
+            reason = opinion if isinstance(opinion, str) else plain
             return Ruling("ask", reason)
         if (
             opinion is False
