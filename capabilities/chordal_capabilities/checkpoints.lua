@@ -5,6 +5,7 @@
 -- chordal:checkpoint-sizes  hash  bytes by task; under the empty name, of all
 -- chordal:checkpoint-lock   str   held while a file is read and replaced; expires
 -- chordal:checkpoint-work   zset  recent writes and commands, by when they ended or must end
+-- chordal:checkpoint-writers:PATH  set  digests of the tenants that have written in a workspace
 local AGES, SIZES = 'chordal:checkpoint-ages', 'chordal:checkpoint-sizes'
 local WORK = 'chordal:checkpoint-work'
 local task, id, checkpoint, work, ends_in = unpack(ARGV, 1, 5)

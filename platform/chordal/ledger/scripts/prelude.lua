@@ -34,6 +34,7 @@
 -- chordal:catalog      hash    what each source offers; chordal:definitions has them by hash
 -- chordal:vector:...   string  a shared embedding; expires
 -- chordal:format       string  the version of these keys; chordal:archive, whose ledger this is
+-- chordal:restored     string  when a backup was put in place; see rollbacks.py
 -- chordal:due          zset    KIND|..., by time: everything that happens later
 --
 -- A step is queued -> running -> gone. From running it may go back to queued, or by way of
