@@ -18,9 +18,10 @@ from chordal.core.errors import TaskCancelled, TaskFailed
 from chordal.core.hold import Hold
 from chordal.core.journal import step_id
 from chordal.core.task import Outcome, Request, Scope, State
-from chordal.ledger.transitions import Route, Status
+from chordal.ledger.records import Route, Status
 
 TASKS, CAPABILITIES, APPROVALS = "chordal.tasks", "chordal.capabilities", "chordal.approvals"
+QUEUES = (TASKS, CAPABILITIES, APPROVALS)
 RUN, TURN, CALL, HOLD, DELIVER = (
     f"chordal.{name}" for name in ("run", "turn", "call", "hold", "deliver")
 )

@@ -4,12 +4,11 @@ import atexit
 import gc
 import logging
 import os
-import resource
 import socket
 import ssl
 import sys
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from kombu import Exchange, Queue
 
 from chordal import wire
 from chordal.core.errors import ChordalError
+from chordal.descriptors import allow_many_files
 from chordal.settings import Settings, withhold
 from chordal_workers import control, tasks, transport
 from chordal_workers.embedded import connected
@@ -42,7 +42,6 @@ def create_app(settings: Settings) -> Celery:
     # `python -m` and `celery -A` put it there, where a model's file could stand in for a library.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
     app = Celery("chordal", fixups=[])
-    names = (wire.TASKS, wire.CAPABILITIES, wire.APPROVALS)
     app.conf.update(
         broker_url=url,
         broker_connection_max_retries=None,
@@ -52,7 +51,7 @@ def create_app(settings: Settings) -> Celery:
         result_expires=settings.result_seconds,
         task_acks_late=True,
         task_publish_retry_policy={"max_retries": None, "interval_max": 1},
-        task_queues=[Queue(name, Exchange(name), name) for name in names],
+        task_queues=[Queue(name, Exchange(name), name) for name in wire.QUEUES],
         task_routes={name: {"queue": queue} for name, queue in tasks.ROUTES.items()},
         worker_concurrency=64,
         worker_consumer=transport.Consumer,
@@ -79,7 +78,7 @@ def _carry(app: Celery, worker: Worker) -> None:
             parent.pool_cls = Pool  # Whatever --pool says: the others can't abandon a step.
             for name in ("chordal", "chordal_workers"):
                 logging.getLogger(name).setLevel(min(logging.INFO, parent.loglevel or logging.INFO))
-            _allow_more_files()
+            allow_many_files()
             try:
                 worker.start(list(app.amqp.queues.consume_from), parent.concurrency)
             except ChordalError as error:
@@ -115,13 +114,6 @@ def _carry(app: Celery, worker: Worker) -> None:
 
     app.steps["worker"].add(Chordal)
     app.steps["consumer"].add(Introduce)
-
-
-def _allow_more_files() -> None:
-    """Each running turn has a connection to the model, and at times one to Redis."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))
 
 
 def serve(

@@ -44,7 +44,7 @@ def redis(settings: Settings, _project: Project) -> str:
         served = {queue for queues in delivery.workers(link) for queue in queues}
     if not settings.redis_url:
         return f"Embedded, in {settings.home}."
-    if idle := sorted({wire.TASKS, wire.CAPABILITIES, wire.APPROVALS} - served):
+    if idle := sorted({*wire.QUEUES} - served):
         worries.append(f"No worker consumes {', '.join(idle)}.")
     line = f"Version {info['redis_version']} at {link.address}"
     line += f"; replicas: {info['connected_slaves']}."

@@ -33,4 +33,4 @@ def apply(settings: Settings) -> None:
 
 def _queues(handler: Any) -> list[str]:
     """Flower lists the queues that have a worker, but the one that has none is the one to see."""
-    return sorted({*_stock_queues(handler), wire.TASKS, wire.CAPABILITIES, wire.APPROVALS})
+    return sorted({*_stock_queues(handler), *wire.QUEUES})

@@ -22,7 +22,7 @@ from chordal.engine.moves import Wait
 from chordal.engine.opening import patiently
 from chordal.engine.stores import Stores
 from chordal.ledger.gate import Gate, waiting_list
-from chordal.ledger.transitions import Claim
+from chordal.ledger.records import Claim
 
 CONVERSATION_TASKS = 200
 """How many earlier tasks of a conversation the model may see."""

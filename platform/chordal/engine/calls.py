@@ -28,7 +28,7 @@ from chordal.engine.recovery import Onward, interrupt, may_have_run_before
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
 from chordal.engine.vetting import Vetting
-from chordal.ledger.transitions import Claim
+from chordal.ledger.records import Claim
 from chordal.plugins import Setup
 
 logger = logging.getLogger(__name__)

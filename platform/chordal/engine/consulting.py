@@ -15,7 +15,7 @@ from chordal.engine.asking import Asking, refuse_if_capped
 from chordal.engine.choosing import Choosing
 from chordal.engine.moves import Wait
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Claim
+from chordal.ledger.records import Claim
 
 MAX_ATTEMPTS = 3
 

@@ -15,7 +15,7 @@ from chordal.core.policy import Policy
 from chordal.core.task import Scope
 from chordal.engine.moves import Chord
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Route
+from chordal.ledger.records import Route
 
 MAX_CALLS = 2000
 

@@ -11,7 +11,7 @@ from chordal.core.errors import Conflict, Forbidden, InvalidInput
 from chordal.core.hold import EXPIRY, Decision, Hold, HoldFilter, Verdict
 from chordal.core.journal import Event
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Route
+from chordal.ledger.records import Route
 
 
 def open_holds(stores: Stores, filter: HoldFilter) -> list[Hold]:

@@ -9,7 +9,7 @@ from chordal.core.journal import Event
 from chordal.core.limits import Usage
 from chordal.core.task import Outcome, Request, Scope, State, Task
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Claim
+from chordal.ledger.records import Claim
 
 ORPHANED = "Cancelled, since its parent task ended."
 

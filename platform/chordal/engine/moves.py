@@ -6,7 +6,7 @@ from typing import Any
 
 from chordal.core.hold import Hold
 from chordal.core.task import Outcome
-from chordal.ledger.transitions import Route
+from chordal.ledger.records import Route
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from chordal.core.agent import DEFAULT_AGENT
 from chordal.core.errors import InvalidInput, unknown
 from chordal.engine.stores import Stores
 from chordal.ledger.pauses import Kind, Pause, Pauses
-from chordal.ledger.transitions import Route
+from chordal.ledger.records import Route
 
 
 def pause(stores: Stores, name: str, kind: Kind | None, by: str) -> Pause:

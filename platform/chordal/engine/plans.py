@@ -16,7 +16,7 @@ from chordal.core.task import Request, State
 from chordal.engine.dispatch import Dispatch, refuse, spec_of
 from chordal.engine.moves import Chord, Move
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Route
+from chordal.ledger.records import Route
 
 Results = dict[str, Result | None]
 """By call id. None: it did not run, because a call that it needs did not succeed."""

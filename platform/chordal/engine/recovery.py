@@ -15,7 +15,7 @@ from chordal.core.task import State
 from chordal.engine import lifecycle
 from chordal.engine.dispatch import holding
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Claim, Route
+from chordal.ledger.records import Claim, Route
 
 MAX_ATTEMPTS = 5
 logger = logging.getLogger(__name__)

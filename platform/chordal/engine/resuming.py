@@ -7,7 +7,7 @@ from chordal.core.task import Origin
 from chordal.engine.dispatch import Dispatch, holding, refuse
 from chordal.engine.moves import Chord
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Route
+from chordal.ledger.records import Route
 
 
 def inherit(stores: Stores, policy: Policy, turn: Turn, origin: Origin) -> Chord:

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from chordal.ledger.transitions import Claim, Ledger
+from chordal.ledger.records import Claim
+from chordal.ledger.transitions import Ledger
 
 YOUNG_SECONDS = 0.1
 

@@ -11,7 +11,7 @@ from chordal.ledger.pauses import Pauses
 def status(stores: Stores) -> dict[str, Any]:
     link = stores.ledger.link
     pools = {definition.pool for definition in stores.catalog.current().capabilities.values()}
-    names = {wire.TASKS, wire.CAPABILITIES, wire.APPROVALS, *map(wire.queue_of, pools)}
+    names = {*wire.QUEUES, *map(wire.queue_of, pools)}
     workers = delivery.workers(link)
     queues = {
         name: delivery.load(link, name) | {"workers": sum(name in each for each in workers)}

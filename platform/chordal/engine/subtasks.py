@@ -15,7 +15,7 @@ from chordal.core.progress import Progress
 from chordal.core.task import Parent, Request, State, Subtask, Task
 from chordal.engine import lifecycle, retrying
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Claim
+from chordal.ledger.records import Claim
 from chordal.telemetry import current_trace
 
 MAX_DEPTH = 5

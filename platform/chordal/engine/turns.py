@@ -24,7 +24,7 @@ from chordal.engine.opening import Opening
 from chordal.engine.plans import Plans
 from chordal.engine.running import Running
 from chordal.engine.stores import Stores
-from chordal.ledger.transitions import Claim, Revoked
+from chordal.ledger.records import Claim, Revoked
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from chordal.core.model import ModelSettings
 from chordal.ledger.link import Link
-from chordal.ledger.transitions import Claim
+from chordal.ledger.records import Claim
 
 
 class Gate:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from chordal.core.record import Record
 from chordal.ledger.link import Link
-from chordal.ledger.transitions import Route
+from chordal.ledger.records import Route
 
 Kind = Literal["capability", "agent"]
 KEY = "chordal:paused"

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from chordal.ledger.entries import task_key
 from chordal.ledger.fitness import parse_info, server_info
 from chordal.ledger.link import Link
-from chordal.ledger.transitions import Claim
+from chordal.ledger.records import Claim
 
 REMEMBER_SECONDS = 60
 """A replica that has dropped off may be the next primary, so it is still waited for this long."""

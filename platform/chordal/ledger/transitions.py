@@ -1,7 +1,7 @@
 """Every change to a task. Each is one script, and safe to repeat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
 from secrets import token_hex
@@ -20,59 +20,10 @@ from chordal.ledger.delivery import granted
 from chordal.ledger.entries import LiveBond, bond_key, decode, encode, events_channel
 from chordal.ledger.link import Link, Part, forced, script
 from chordal.ledger.recent import NOTHING, Recent
+from chordal.ledger.records import Claim, Revoked, Route, Status
 from chordal.ledger.screening import screen_events, screen_hold, screen_json
 
 REVOKED_SECONDS = 30 * 24 * 3600
-
-
-@dataclass(frozen=True, slots=True)
-class Claim:
-    """A worker's right to run a step, while its lease and the step's deadline last."""
-
-    scope: Scope
-    step: str
-    token: str
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    """Where a step goes next: to be run, or with a hold to be parked."""
-
-    step: str
-    queue: str
-    """The queue that runs the step, also once a hold has released it."""
-    to: str
-    message: bytes
-    call: CallSpec | None = None
-    timeout: float | None = None
-    hold: Hold | None = None
-    losses: int = 0
-    """How often the step has lost its worker."""
-
-    def parts(self) -> tuple[Part, ...]:
-        state: dict[str, Any] = {"state": "queued", "queue": self.queue}
-        if self.timeout:
-            state["timeout"] = int(self.timeout * 1000)
-        if self.losses:
-            state |= {"losses": self.losses, "message": self.message.decode()}
-        if hold := self.hold:
-            expires = int(hold.expires_at.timestamp() * 1000)
-            state |= {"state": "asking", "hold": hold.id, "expires": expires}
-        call = self.call.dump() if self.call else b""
-        return to_json(state), call, hold.dump() if hold else b"", self.to, self.message
-
-
-@dataclass(frozen=True, slots=True)
-class Status:
-    """What the submitter reads, and the key at which they read it."""
-
-    key: str
-    value: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Revoked:
-    by: str
 
 
 class Ledger:

@@ -103,7 +103,7 @@ def _oldest_hold(stores: Stores, _: CallbackOptions) -> Iterator[Observation]:
 
 def _queued(stores: Stores, _: CallbackOptions) -> Iterator[Observation]:
     pools = {definition.pool for definition in stores.catalog.current().capabilities.values()}
-    for queue in {wire.TASKS, wire.CAPABILITIES, wire.APPROVALS, *map(wire.queue_of, pools)}:
+    for queue in {*wire.QUEUES, *map(wire.queue_of, pools)}:
         length = delivery.load(stores.ledger.link, queue)["queued"]
         yield Observation(length, {"chordal.queue": queue})
 

@@ -14,7 +14,8 @@ from chordal.core import journal
 from chordal.core.call import CallSpec
 from chordal.core.journal import Event
 from chordal.ledger.entries import task_key
-from chordal.ledger.transitions import Claim, Ledger
+from chordal.ledger.records import Claim
+from chordal.ledger.transitions import Ledger
 from chordal_workers.telemetry import instruments, roots
 
 _HEADERS = ("traceparent", "tracestate")

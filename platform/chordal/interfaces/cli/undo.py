@@ -24,7 +24,7 @@ def undo(
     """Restore the files that a task changed, and remove those that it made."""
     with connect(workers=True) as client:
         task_id = find_task(client, task)
-        warn_of_missing_workers(client, wire.TASKS, wire.CAPABILITIES, wire.APPROVALS)
+        warn_of_missing_workers(client, *wire.QUEUES)
         if dry_run:
             report = workspace.preview_undo(client, task_id)
             return emit({"report": report}) if json else write(report)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import resource
 import socket
 import warnings
 from collections.abc import Callable
@@ -13,12 +12,12 @@ from pydantic.warnings import UnsupportedFieldAttributeWarning
 
 from chordal.client import Client
 from chordal.core.errors import Unavailable
+from chordal.descriptors import allow_many_files
 from chordal.interfaces.http.app import create_app
 from chordal.interfaces.http.tokens import Tokens
 from chordal.interfaces.inbox.watcher import watching
 
 GRACE_SECONDS = 5
-MAX_FILES = 65536
 
 
 def run(client: Client, tokens: Tokens, listener: socket.socket, ready: Callable[[], None]) -> None:
@@ -39,7 +38,7 @@ def run(client: Client, tokens: Tokens, listener: socket.socket, ready: Callable
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # FastAPI causes it, and hides it, except for records such as ours that are built on first use.
     warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
-    _allow_many_connections()
+    allow_many_files()
     with suppress(Unavailable):
         client.tasks(limit=1)  # Opens the archive, which would slow the first request.
     config = uvicorn.Config(
@@ -57,11 +56,3 @@ def run(client: Client, tokens: Tokens, listener: socket.socket, ready: Callable
         if client.settings.inbox:
             cleanup.enter_context(watching(client, client.settings.inbox))
         Server(config).run([listener])
-
-
-def _allow_many_connections() -> None:
-    """Each event stream takes two descriptors, and the usual allowance is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        most = MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -1,0 +1,61 @@
+"""What the ledger's transitions take and give."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+from chordal.core.call import CallSpec
+from chordal.core.hold import Hold
+from chordal.core.task import Scope
+from chordal.ledger.link import Part
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A worker's right to run a step, while its lease and the step's deadline last."""
+
+    scope: Scope
+    step: str
+    token: str
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where a step goes next: to be run, or with a hold to be parked."""
+
+    step: str
+    queue: str
+    """The queue that runs the step, also once a hold has released it."""
+    to: str
+    message: bytes
+    call: CallSpec | None = None
+    timeout: float | None = None
+    hold: Hold | None = None
+    losses: int = 0
+    """How often the step has lost its worker."""
+
+    def parts(self) -> tuple[Part, ...]:
+        state: dict[str, Any] = {"state": "queued", "queue": self.queue}
+        if self.timeout:
+            state["timeout"] = int(self.timeout * 1000)
+        if self.losses:
+            state |= {"losses": self.losses, "message": self.message.decode()}
+        if hold := self.hold:
+            expires = int(hold.expires_at.timestamp() * 1000)
+            state |= {"state": "asking", "hold": hold.id, "expires": expires}
+        call = self.call.dump() if self.call else b""
+        return to_json(state), call, hold.dump() if hold else b"", self.to, self.message
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """What the submitter reads, and the key at which they read it."""
+
+    key: str
+    value: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Revoked:
+    by: str
