@@ -49,6 +49,7 @@ PLANS = {
     "celery": Plan("celery", 64, 4, lambda: services.redis_server(7440), True),
     "chordal": Plan(None, 400, 16, lambda: services.redis_server(7450, durable=True), True),
     "chordal_flower": Plan(None, 200, 8, lambda: services.redis_server(7460, durable=True), True),
+    "chordal_traced": Plan(None, 200, 8, lambda: services.redis_server(7470, durable=True), True),
 }
 
 
