@@ -16,13 +16,18 @@ KEEPER_LOCK = 3
 """The descriptor that the starting member passed on."""
 
 
-def keep(place: Place, services: list[Service], facts: Report) -> None:
-    members = place.open("members")
-    supervisor = Supervisor(private=[KEEPER_LOCK, members.fileno()])
-    supervisor.add(services)
+def listen() -> list[int]:
+    """From now on signals go on this list, and don't end the process."""
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
+    return signals
+
+
+def keep(place: Place, services: list[Service], facts: Report, signals: list[int]) -> None:
+    members = place.open("members")
+    supervisor = Supervisor(private=[KEEPER_LOCK, members.fileno()])
+    supervisor.add(services)
     told: Report | None = None
     gc.freeze()
     gc.enable()
@@ -52,11 +57,13 @@ def main(name: str, home: Path) -> None:
             if name == "redis":
                 from chordal_workers.embedded import redis
 
-                keep(place, [redis.service(home)], {})
+                keep(place, [redis.service(home)], {}, listen())
             else:
                 from chordal_workers.embedded import pools
 
-                keep(place, cleanup.enter_context(pools.embedded(orders)), orders["facts"])
+                signals = listen()  # Before it starts a Redis, which its death would leave running.
+                services = cleanup.enter_context(pools.embedded(orders))
+                keep(place, services, orders["facts"], signals)
         except ChordalError as error:
             write_privately(place.report, {"error": str(error)})
     os._exit(0)  # Tearing down so many modules would keep the last command waiting.
