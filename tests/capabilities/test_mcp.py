@@ -13,7 +13,6 @@ from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call, results
 from support import mcp_server
 
-PORT = free_port()
 MODERN = """
 from mcp.server.mcpserver import Context, MCPServer
 server = MCPServer("modern")
@@ -33,7 +32,7 @@ mcp:
     env: {{TOKEN: "${{ODD_TOKEN}}"}}
     effects: {{"get_*": read}}
   web:
-    url: http://127.0.0.1:{PORT}/mcp
+    url: http://127.0.0.1:${{WEB_PORT}}/mcp
     headers: {{Authorization: "Bearer ${{ODD_TOKEN}}"}}
   modern: {{command: {sys.executable}, args: [modern.py]}}
   missing: {{command: no-such-program}}
@@ -43,14 +42,16 @@ policy: {{autonomy: proactive, allow: ["odd__*", "web__*", "modern__*"]}}
 
 
 def serve(cluster):
-    return cluster.spawn("odd", str(PORT), PYTHONPATH=str(cluster.project)).ready()
+    port = cluster.environment["WEB_PORT"]
+    return cluster.spawn("odd", port, PYTHONPATH=str(cluster.project)).ready()
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     odd = Path(mcp_server.__file__).read_text()
     files = {"chordal.yaml": PROJECT, "odd.py": odd, "modern.py": MODERN}
-    with Cluster(tmp_path_factory.mktemp("mcp"), files, ODD_TOKEN="odd-4711-token") as cluster:
+    variables = {"ODD_TOKEN": "odd-4711-token", "WEB_PORT": str(free_port())}
+    with Cluster(tmp_path_factory.mktemp("mcp"), files, **variables) as cluster:
         cluster.web = serve(cluster)
         yield cluster.start_as_one()
 

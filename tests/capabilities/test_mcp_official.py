@@ -13,7 +13,6 @@ from chordal_workers.testing.cluster import Cluster, Process, until
 from chordal_workers.testing.model import call, results
 
 EVERYTHING = "@modelcontextprotocol/server-everything@2026.8.31"
-PORT = free_port()
 PROJECT = """
 mcp:
   time: {command: mcp-server-time, effects: {"*": read}}
@@ -37,13 +36,13 @@ def everything(request):
 
 
 def serve(cluster, program):
-    environment = {"PATH": os.environ["PATH"], "PORT": str(PORT)}
+    environment = {"PATH": os.environ["PATH"], "PORT": str(cluster.web_port)}
     process = Process([program, "streamableHttp"], cluster.folder / "web.log", env=environment)
     cluster.processes.append(process)
 
     def listening():
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", PORT)) == 0
+            return probe.connect_ex(("127.0.0.1", cluster.web_port)) == 0
 
     until(listening)
     return process
@@ -51,9 +50,11 @@ def serve(cluster, program):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, everything):
-    variables = {"EVERYTHING": everything, "WEB_URL": f"http://127.0.0.1:{PORT}/mcp"}
+    port = free_port()
+    variables = {"EVERYTHING": everything, "WEB_URL": f"http://127.0.0.1:{port}/mcp"}
     with Cluster(tmp_path_factory.mktemp("mcp"), {"chordal.yaml": PROJECT}, **variables) as cluster:
         subprocess.run(["git", "init", "-q", cluster.project], check=True)
+        cluster.web_port = port
         cluster.web = serve(cluster, everything)
         cluster.start_as_one()
         until(lambda: len({n.split("__")[0] for n in known(cluster) if "__" in n}) == 4)

@@ -39,8 +39,10 @@ def test_one_trace_runs_from_the_submitter_through_every_turn_call_and_hold(
             "chordal.run", [unique], fields, queue="chordal.tasks", headers=headers
         ).id
     (hold,) = cluster.holds(task)
-    until(lambda: collector.points("chordal.holds.open")[0].as_int if collector.metrics else 0)
-    until(lambda: collector.points("chordal.holds.oldest_age")[0].as_double > 0)
+    until(lambda: any(point.as_int for point in collector.points("chordal.holds.open")))
+    until(
+        lambda: any(point.as_double > 0 for point in collector.points("chordal.holds.oldest_age"))
+    )
     cluster.client.approve(hold.id, note=unique)
 
     root, edges = tree(collector, task, 11)
