@@ -179,7 +179,7 @@ def _agents(registry: Registry) -> list[Agent]:
             system=_PLANNING + ", ".join(registry.entries),
             capabilities=looking,
             only=looking,
-            output=Intent,
+            output=Intent.model_json_schema(),  # fleet_plan checks the version in it.
         ),
         Agent(
             name=detections.ADVISER,
