@@ -90,7 +90,9 @@ class Settings(BaseSettings):
                 _check(Path(file))
             settings = cls(**overrides)
         except ValidationError as error:
-            raise InvalidInput(explain(error, _variable)) from None
+            # The variable's name stands for the field's.
+            problem = re.sub(r"(?m)^(\w+: )[a-z_]+: ", r"\1", explain(error, _variable))
+            raise InvalidInput(problem) from None
         except UnicodeDecodeError:
             raise InvalidInput(f"{' or '.join(ENV_FILES)} is not UTF-8. Save it so.") from None
         unvetted.refuse(settings._rule_files())

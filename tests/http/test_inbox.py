@@ -153,6 +153,7 @@ LAUGHS = "".join(f"  k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(30
     [
         ("a.json", b'{\n"prompt": "x",\n}', "line [23]: not JSON"),
         ("a.json", b'{"prompt": "x", "prompt": "y"}', "appears twice"),
+        ("a.json", b'```json\n{"prompt": "x"}\n```', "line 1: not JSON: .* at '```json'"),
         ("a.json", b'{"prompt": "x", "context": {"n": NaN}}', "NaN is not JSON"),
         ("a.json", b"[" * 100_000, "too deeply"),
         ("a.yaml", f"prompt: x\ncontext:\n  k0: &k0 x\n{LAUGHS}".encode(), "aliases expand"),

@@ -66,7 +66,9 @@ def _from_json(content: bytes, name: str) -> Request:
     try:
         data = json.loads(content, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
     except json.JSONDecodeError as error:
-        raise InvalidInput(f"{name}, line {error.lineno}: not JSON: {error.msg}.") from None
+        rest = error.doc[error.pos :].partition("\n")[0][:20]
+        problem = f"{error.msg.removesuffix(' at')} at {repr(rest) if rest else 'the end'}"
+        raise InvalidInput(f"{name}, line {error.lineno}: not JSON: {problem}.") from None
     except UnicodeError:
         raise
     except ValueError as error:
