@@ -9,6 +9,8 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Collection
+from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,6 +35,7 @@ SYSTEMS = (
 TOOLS = list(product(VERBS.split(), THINGS.split(), SYSTEMS.split()))
 HISTORY = 5000
 QUERIES = 300
+FOREIGN = 1000
 
 
 def request(chance: random.Random) -> Solved:
@@ -73,39 +76,59 @@ def speed() -> None:
         index.close()
 
 
-def recall(folder: Path) -> None:
-    """Recall@5 without and with history, and for tools whose history is withheld."""
-    tools, queries, history = (folder / f"{n}.jsonl" for n in ("tools", "queries", "history"))
-    lines = {
-        path: list(map(json.loads, path.read_bytes().splitlines()))
-        for path in (tools, queries, history)
-    }
-    withheld = {tool["name"] for tool in lines[tools][::4]}
+def read(folder: Path, name: str) -> list[dict]:
+    return list(map(json.loads, (folder / f"{name}.jsonl").read_bytes().splitlines()))
+
+
+def search(queries: Path, tools: list[dict], history: list[dict]) -> list[list[str]]:
+    """The top five for each query."""
     with TemporaryDirectory() as scratch:
-        partial = Path(scratch, "history.jsonl")
-        kept = (line for line in lines[history] if withheld.isdisjoint(line["gold"]))
-        partial.write_text("\n".join(map(json.dumps, kept)))
-        plain, learned, partly = (
-            evaluate(Settings(), RetrievalSettings(), tools, queries, file)
-            for file in (None, history, partial)
+        files = [Path(scratch, name) for name in ("tools", "history")]
+        for file, lines in zip(files, (tools, history), strict=True):
+            file.write_text("\n".join(map(json.dumps, lines)))
+        run = evaluate(Settings(), RetrievalSettings(), files[0], queries, files[1])
+    return [ranking["names"][:5] for ranking in run.rankings]
+
+
+def recall(folder: Path, other: Path) -> None:
+    """Recall@5 with each kind of history. `other` stands for another domain."""
+    tools, queries, history = (read(folder, name) for name in ("tools", "queries", "history"))
+    names, chance = [tool["name"] for tool in tools], random.Random(0)
+    found = partial(search, folder / "queries.jsonl")
+
+    def report(label: str, rankings: list[list[str]], counted: Collection[str] = names) -> None:
+        recalls = {
+            number: len(gold.intersection(rankings[number])) / len(gold)
+            for number, line in enumerate(queries)
+            if (gold := set(line["gold"]).intersection(counted))
+        }
+        held_out = statistics.fmean(value for number, value in recalls.items() if number % 2)
+        every = statistics.fmean(recalls.values())
+        print(f"{folder.name}, {label}: {every:.1%} ({held_out:.1%} of every second query)")
+
+    report("no history", plain := found(tools, []))
+    for count in (10, 100):
+        report(
+            f"{count} past tasks", found(tools, chance.sample(history, min(count, len(history))))
         )
-    before, after = (
-        statistics.fmean(
-            name in ranking["names"][:5]
-            for line, ranking in zip(lines[queries], run.rankings, strict=True)
-            for name in withheld.intersection(line["gold"])
-        )
-        for run in (plain, partly)
-    )
-    print(
-        f"{folder.name}: {plain.metrics['recall@5']:.1%} without history,"
-        f" {learned.metrics['recall@5']:.1%} with;"
-        f" tools with none go from {before:.1%} to {after:.1%}"
-    )
+    report("all history", found(tools, history))
+    withheld = set(names[::4])
+    kept = [line for line in history if withheld.isdisjoint(line["gold"])]
+    report("a quarter of the tools, no history", plain, withheld)
+    report("the same, with history for the others", found(tools, kept), withheld)
+    foreign_tools = [tool for tool in read(other, "tools") if tool["name"] not in names]
+    foreign = [line for line in read(other, "history") if set(names).isdisjoint(line["gold"])]
+    if foreign:
+        both, foreign = tools + foreign_tools, foreign[:FOREIGN]
+        report(f"beside the tools of {other.name}, no history", found(both, []))
+        report("the same, with their history", found(both, foreign))
+        misleading = [line | {"gold": chance.choice(history)["gold"]} for line in foreign]
+        report("their tasks credited to our tools at random", found(tools, misleading))
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        recall(Path(argument))
+    folders = [path for path in map(Path, sys.argv[1:]) if not path.is_file()]
+    for place, folder in enumerate(folders):
+        recall(folder, folders[place - len(folders) // 2])
     if not sys.argv[1:]:
         speed()

@@ -55,7 +55,7 @@ def test_a_task_can_be_corrected_or_forgotten(index, catalog):
     plain = index.search(catalog, QUERY, 10, bool)
     index.learn(solved(None))
     index.learn(task._replace(details={"fixed": True}) for task in solved(None, "read_file"))
-    assert index.past.advice(QUERY, None).keys() == {"read_file"}
+    assert index.past.advice(QUERY, None).signals.keys() == {"read_file"}
     assert [f.payload["details"] for f in index.past.similar(QUERY, None, 9)] == [
         {"fixed": True}
     ] * 3
@@ -70,3 +70,23 @@ def test_the_cursor_is_kept_and_never_found(index):
     index.learn([])
     assert index.past.tasks.cursor() == "41"
     assert index.past.tasks.search("41", 5) == []
+
+
+def test_unrelated_history_changes_nothing(start, catalog_of):
+    index = start()
+    catalog = catalog_of(book="Book a meeting room for a day.", refund="Refund an order.")
+    plain = index.search(catalog, "reserve a meeting room", 10, bool)
+    assert plain[0].name == "book"
+    index.learn(Solved(f"Refund order {n}, at the desk in room 4", ["refund"]) for n in range(5))
+    index.learn([Solved("Do as the email says", ["book"])])
+    assert index.search(catalog, "reserve a meeting room", 10, bool) == plain
+
+
+def test_loosely_related_history_does_not_beat_a_good_description(start, catalog_of):
+    index = start()
+    catalog = catalog_of(book="Book a meeting room for a day.", refund="Refund an order.")
+    index.learn(Solved(f"Refund the deposit for hotel room {n}", ["refund"]) for n in range(5))
+    index.learn([Solved("Do as the email says", ["book"])])
+    matches = index.search(catalog, "reserve a meeting room", 10, bool)
+    assert matches[0].name == "book"
+    assert next(match for match in matches if match.name == "refund").why["votes"] > 0

@@ -16,7 +16,7 @@ from chordal.settings import Settings
 if TYPE_CHECKING:
     from qdrant_client import QdrantClient
 
-FORMAT = 1
+FORMAT = 2
 """Raise it when points change their meaning, so that every index is rebuilt."""
 
 

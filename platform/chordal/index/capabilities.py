@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from threading import Lock
 
@@ -75,14 +75,14 @@ class CapabilityIndex:
             return []
         try:
             names, ranking, scores = self._candidates(catalog, query, limit, allowed)
-            advice = self.past.advice(query, tenant) if scores else {}
+            signals, proven = self.past.advice(query, tenant) if scores else ({}, ())
         except Unavailable:
             self._mirrored = None  # Qdrant may come back empty.
             raise
         order = sorted(scores, key=lambda id: (-scores[id], names[id]))[: max(POOL, limit)]
         advice = {
-            name: signals
-            for name, signals in advice.items()
+            name: given
+            for name, given in signals.items()
             if name in catalog.capabilities and catalog.capabilities[name].searchable
             if allowed(name)
         }
@@ -90,9 +90,6 @@ class CapabilityIndex:
             return [Match(names[id], scores[id], ranking.why(id)) for id in order[:limit]]
         fit = standardized(scores)
         described = {names[id]: fit.get(id, 0) for id in order}
-        # Only where a capability without history could keep one out is it worth another query.
-        contested = not advice.keys() >= {*list(described)[:limit]}
-        proven = self.past.proven(query, tenant) if contested else set()
         return _with_history(described, advice, proven, limit)
 
     def learn(self, solved: Iterable[Solved]) -> None:
@@ -179,7 +176,7 @@ def _essence(definition: Definition) -> str:
 def _with_history(
     described: Mapping[str, float],
     advice: Mapping[str, Mapping[str, float]],
-    proven: set[str],
+    proven: Collection[str],
     limit: int,
 ) -> list[Match]:
     """Rank by definition and history together. `described` comes best first.
@@ -188,19 +185,21 @@ def _with_history(
     not be offered, and so would never gain a history. It yields only to a `proven` one, or else
     nothing could be learned in a catalog that is mostly unused.
     """
-    matches = []
-    for name in described.keys() | advice.keys():
-        why = {"definition": described.get(name, 0), **advice.get(name, {})}
-        matches.append(Match(name, sum(why.values()), why))
-    waiting = {m.name: m for m in sorted(matches, key=lambda match: (-match.score, match.name))}
+    totals = dict(described)
+    for name, signals in advice.items():
+        totals[name] = totals.get(name, 0) + sum(signals.values())
+    waiting = sorted(totals, key=lambda name: (-totals[name], name))
     reserved = {place: name for place, name in enumerate(described) if name not in advice}
-    chosen: list[Match] = []
+    chosen: list[str] = []
     while waiting and len(chosen) < limit:
-        owner = reserved.get(len(chosen), "")
-        chosen.append(waiting.pop(owner if owner in waiting else next(iter(waiting))))
-    missing = [match for name, match in waiting.items() if name in proven][: limit // 2]
-    spare = [match for match in chosen if match.name not in proven]
-    for weakest, match in zip(reversed(spare), missing, strict=False):
+        owner = reserved.get(len(chosen))
+        chosen.append(waiting.pop(waiting.index(owner) if owner in waiting else 0))
+    missing = [name for name in waiting if name in proven][: limit // 2]
+    spare = [name for name in chosen if name not in proven]
+    for weakest, name in zip(reversed(spare), missing, strict=False):
         chosen.remove(weakest)
-        chosen.append(match)
-    return chosen
+        chosen.append(name)
+    return [
+        Match(name, totals[name], {"definition": described.get(name, 0), **advice.get(name, {})})
+        for name in chosen
+    ]

@@ -86,9 +86,10 @@ class Collection:
             self.store.delete(Where(ids=unwanted))
 
     def search(self, query: str, limit: int, where: Where = EVERYWHERE) -> list[Found]:
-        ranking = self.rank(query, where, pool=max(POOL, limit), payloads=True)
+        ranking = self.rank(query, where, pool=max(POOL, limit))
         best = nsmallest(limit, ranking.scores().items(), key=lambda item: (-item[1], item[0]))
-        return [Found(id, score, ranking.why(id), ranking.payloads[id]) for id, score in best]
+        kept = self.store.payloads(Where(ids=[id for id, _ in best]))
+        return [Found(id, score, ranking.why(id), kept[id]) for id, score in best if id in kept]
 
     def near(self, query: str, limit: int, where: Where) -> list[Hit]:
         """By meaning alone. Each score is a closeness, so it compares across searches."""
@@ -112,15 +113,17 @@ class Collection:
     def vector(self, query: str) -> Dense:
         return np.ravel(self._embedder.queries((clip(query, QUERY_CHARACTERS) or "?",)))
 
-    def rank(self, query: str, where: Where, pool: int = POOL, payloads: bool = False) -> Ranking:
+    def rank(self, query: str, where: Where, pool: int = POOL) -> Ranking:
         if not (whole := clip(query, QUERY_CHARACTERS)):
             return Ranking()
         texts = (whole, *clauses(whole))
         queries = [*self._embedder.queries(texts), *map(TERMS.of_query, texts)]
-        hits = self.store.nearest(queries, pool, where, payloads)
-        readings = list(map(self._fuse, hits[: len(texts)], hits[len(texts) :]))
-        found = {hit.id: hit.payload for some in hits for hit in some} if payloads else {}
-        return Ranking(readings, found)
+        hits = self.store.nearest(queries, pool, where, payloads=False)
+        return Ranking(list(map(self._fuse, hits[: len(texts)], hits[len(texts) :])))
+
+    def closeness(self, reading: Reading) -> float:
+        """That of its nearest point. Unlike its scores, it compares across searches."""
+        return float(self._embedder.closeness(np.array(reading.cosine))) if reading.dense else 0
 
     def _fuse(self, by_meaning: list[Hit], by_words: list[Hit]) -> Reading:
         fusion, share = self._settings.fusion, self._settings.dense_weight

@@ -1,7 +1,6 @@
 """Putting the scores of different signals on one scale."""
 
 from collections.abc import Mapping, Sequence
-from heapq import nlargest
 
 import numpy as np
 
@@ -43,6 +42,6 @@ def scaled(ids: Sequence[int], scores: Sequence[float], pool: int, fusion: Fusio
 
 def standardized(scores: Mapping[int, float]) -> Scores:
     """The best candidates' scores in standard deviations, whichever fusion made them."""
-    ids = nlargest(POOL, scores, key=scores.__getitem__)
+    ids = sorted(scores, key=scores.__getitem__, reverse=True)[:POOL]
     values = scaled(ids, [scores[id] for id in ids], 0, "dbsf")
     return {id: 6 * value for id, value in values.items()}

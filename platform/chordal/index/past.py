@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from chordal.core.retrieval import Solved
+from chordal.core.routing import UNRELATED
 from chordal.index.backend import Backend
 from chordal.index.collection import BATCH, Entry, Found, point_id
 from chordal.index.embedder import HOUR, unit
@@ -25,6 +27,15 @@ TWIN = 0.7
 """The closeness from which two tasks are nearly the same."""
 STRAY_SHARE = 0.01
 """A share of the vote this small says next to nothing."""
+FEW_TASKS = 3
+"""A profile of this many tasks counts for half."""
+
+
+class Advice(NamedTuple):
+    signals: Mapping[str, Mapping[str, float]]
+    """For each capability with a history near the query, what each signal gives it."""
+    proven: Collection[str]
+    """The capabilities that solved what is nearly the same task."""
 
 
 def scope(tenant: str | None) -> str:
@@ -71,27 +82,35 @@ class PastTasks:
         """Each payload has `task_id`, `query`, `capabilities` and `details`."""
         return self.tasks.search(query, limit, owned_by(tenant))
 
-    def advice(self, query: str, tenant: str | None) -> dict[str, dict[str, float]]:
-        """For each capability with a history near the query, what each signal gives it."""
-        where = owned_by(tenant)
-        profiles = self._profiles.rank(query, where, payloads=True)
-        if not profiles.payloads:
-            return {}
-        fit = standardized(profiles.scores())
-        tasks = self.tasks.rank(query, _solved_by(tenant), payloads=True)
-        votes = tasks.blend([_vote(reading.scores, tasks.payloads) for reading in tasks.readings])
-        return {
-            payload["name"]: {
-                "profile": fit.get(id, 0),
-                "votes": math.log1p(votes.get(payload["name"], 0) / STRAY_SHARE),
+    def advice(self, query: str, tenant: str | None) -> Advice:
+        """Profiles and votes only compare capabilities, and have a winner however far off the
+        whole history is. So they count by how close the nearest solved task really is."""
+        tasks = self.tasks.rank(query, _solved_by(tenant))
+        closeness = [self.tasks.closeness(reading) for reading in tasks.readings]
+        trust = min(1, (max(closeness, default=0) - UNRELATED) / (TWIN - UNRELATED))
+        if trust <= 0:
+            return Advice({}, ())
+        voters = [standardized(reading.scores) for reading in tasks.readings]
+        nearest = next(iter(tasks.readings[0].dense))
+        payloads = self.tasks.store.payloads(Where(ids={nearest}.union(*voters)))
+        used = {id: task["capabilities"] for id, task in payloads.items()}
+        votes, fits = tasks.blend([_vote(each, used) for each in voters]), self._fits(query, tenant)
+        signals = {
+            name: {
+                "profile": trust * fits.get(name, 0),
+                "votes": trust * math.log1p(votes.get(name, 0) / STRAY_SHARE),
             }
-            for id, payload in profiles.payloads.items()
+            for name in fits.keys() | votes.keys()
         }
+        return Advice(signals, used.get(nearest, ()) if closeness[0] >= TWIN else ())
 
-    def proven(self, query: str, tenant: str | None) -> set[str]:
-        """The capabilities that solved what is nearly the same task."""
-        near = self.tasks.near(query, 1, _solved_by(tenant))
-        return set(near[0].payload["capabilities"] if near and near[0].score >= TWIN else ())
+    def _fits(self, query: str, tenant: str | None) -> dict[str, float]:
+        """How well the nearest profiles fit, by their capabilities' names."""
+        fit = standardized(self._profiles.rank(query, owned_by(tenant)).scores())
+        return {
+            profile["name"]: fit[id] * profile["tasks"] / (profile["tasks"] + FEW_TASKS)
+            for id, profile in self._profiles.store.payloads(Where(ids=fit)).items()
+        }
 
     def _rebuild(self, tasks: Iterable[Payload], without: Collection[str] = ()) -> None:
         """Make the profiles that these tasks bear on. They depend on no order of learning."""
@@ -106,7 +125,8 @@ class PastTasks:
                 continue
             dense = unit(np.sum([vector for vector, _ in sample], axis=0))
             sparse = PROFILE_TERMS.of_document(" ".join(task["query"] for _, task in sample))
-            points.append(Point(id, dense, sparse, {"tenant": tenant, "name": name}))
+            payload = {"tenant": tenant, "name": name, "tasks": len(sample)}
+            points.append(Point(id, dense, sparse, payload))
         for start in range(0, len(points), BATCH):
             self._profiles.store.upsert(points[start : start + BATCH])
         if emptied:
@@ -126,12 +146,12 @@ def _entry(task: Solved) -> Entry:
     return Entry(point_id(task.task_id or repr((task.tenant, query, names))), query, payload)
 
 
-def _vote(scores: Scores, payloads: Mapping[int, Payload]) -> dict[str, float]:
+def _vote(voters: Scores, used: Mapping[int, Iterable[str]]) -> dict[str, float]:
     """Each capability's share of the nearest tasks, of which the nearer count for more."""
-    weights = {id: math.exp(score) for id, score in standardized(scores).items()}
+    weights = {id: math.exp(score) for id, score in voters.items()}
     total = sum(weights.values())
     shares: dict[str, float] = {}
     for id, weight in weights.items():
-        for name in payloads[id]["capabilities"]:
+        for name in used.get(id, ()):
             shares[name] = shares.get(name, 0) + weight / total
     return shares

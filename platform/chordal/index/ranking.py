@@ -1,12 +1,12 @@
 """One ranking from those for a whole query and for each of its clauses."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from chordal.index.fusion import Scores
-from chordal.index.store import BM25, DENSE, Payload
+from chordal.index.store import BM25, DENSE
 
 CLAUSE_ALONE = 0.8
 """What a candidate keeps of its best clause's score, however badly it fits the whole query."""
@@ -19,8 +19,8 @@ class Reading(NamedTuple):
 
     scores: Scores
     dense: Scores
-    """The part of each score that is not BM25's."""
-    closeness: float
+    """The part of each score that is not BM25's, nearest first."""
+    cosine: float
     """The best candidate's cosine similarity. It is low for a clause that asks for nothing."""
 
 
@@ -28,7 +28,6 @@ class Reading(NamedTuple):
 class Ranking:
     readings: Sequence[Reading] = ()
     """For the whole query, then for each clause."""
-    payloads: Mapping[int, Payload] = field(default_factory=dict)
 
     def scores(self) -> Scores:
         return self.blend([reading.scores for reading in self.readings])
@@ -45,11 +44,11 @@ class Ranking:
         if len(scores) < 2:
             return scores[0] if scores else {}
         whole, *clauses = scores
-        closest = max(reading.closeness for reading in self.readings[1:])
+        closest = max(reading.cosine for reading in self.readings[1:])
         best = dict.fromkeys(whole, 0.0)
         for clause, reading in zip(clauses, self.readings[1:], strict=True):
             # The root, because a real intent in loose words is also less close.
-            weight = math.sqrt(reading.closeness / closest)
+            weight = math.sqrt(reading.cosine / closest)
             for key, score in clause.items():
                 if weight * score > best.get(key, -1):
                     best[key] = weight * score
