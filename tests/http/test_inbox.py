@@ -163,7 +163,7 @@ LAUGHS = "".join(f"  k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(30
         ("a.txt", b"x" * 2_000_001, "more than 2,000,000 bytes"),
         ("a.pdf", b"%PDF", "ends in .json"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_is_no_task_is_refused_with_its_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
