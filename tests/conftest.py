@@ -24,15 +24,15 @@ sys.dont_write_bytecode = False
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-TOGETHER = tuple(f"tests/{name}" for name in ("agents", "engine", "memory", "notion", "operations"))
+TOGETHER = ("agents", "contract", "engine", "memory", "notion", "operations")
 """Folders whose files share a cluster. Each goes to one process, which starts it once."""
-FIRST = ("tests/faults", "tests/llm/test_local", "tests/deploy", "tests/cli", *TOGETHER)
+FIRST = ("llm/test_local", "faults", "deploy", "cli", "notifications", "http", "fleet", *TOGETHER)
 """The longest parts, so that the run doesn't end with one of them on its own."""
 
 
 class Scheduling(LoadFileScheduling):
     def _split_scope(self, nodeid):
-        folder = nodeid.partition("::")[0].rpartition("/")[0]
+        folder = nodeid.removeprefix("tests/").partition("/")[0]
         return folder if folder in TOGETHER else super()._split_scope(nodeid)
 
 
@@ -41,7 +41,7 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: [not item.nodeid.startswith(part) for part in FIRST])
+    items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{part}") for part in FIRST])
 
 
 @pytest.fixture
