@@ -36,3 +36,15 @@ def test_a_side_effect_is_left_for_its_thread_and_an_old_message_claims_nothing(
     assert delivery.take(wire.CAPABILITIES, 2, [], wait=True, has=2).messages == []
     assert ledger.claim_call(task.id, "1.0")
     link.close()
+
+
+def test_a_full_redis_refuses_the_wait_and_still_hands_over_the_claim(redis_server):
+    link, scope, request = Link(redis_server.url), Scope(id="t"), Request(prompt="go")
+    ledger = Ledger(link)
+    task = Task(id=scope.id, request=request)
+    ledger.submit(task, scope, wire.started(task.id), wire.run(scope, request))
+    link("CONFIG", "SET", "maxmemory", 1)
+    delivery = Delivery(link, ledger.worker, ledger.turn_ms)
+    ((_, claim),) = delivery.take(wire.TASKS, 4, [], wait=True).messages
+    assert [*ledger.claimed([wire.TASKS])] == [claim[0].decode()]
+    link.close()

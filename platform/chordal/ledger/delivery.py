@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from chordal.ledger.due import KEY as DUE
 from chordal.ledger.fitness import server_info
-from chordal.ledger.link import Command, Full, Link, forced, script
+from chordal.ledger.link import Command, Link, forced, script
 
 PRIORITIES = ("", "\x06\x163", "\x06\x166", "\x06\x169")
 """What kombu appends to a queue's name for each band of priorities, highest first."""
@@ -50,15 +50,9 @@ class Delivery:
         head: Command = (*script("take"), queue, self._worker, self._turn_ms)
         if wait and room:
             move = ("BLMOVE", queue, self._taken_key(queue), "RIGHT", "LEFT", WAIT_SECONDS)
-            try:
-                first, (count, claim, *more) = self.link.pipeline(
-                    move, (*head, room - 1, has, *acks)
-                )
-            except Full:  # BLMOVE is refused then, but the script is not.
-                time.sleep(WAIT_SECONDS)
-            else:
-                messages = _pairs([first, claim, *more] if first else more)
-                return Batch(messages, count, len(more) < 2 * (room - 1))
+            first, (count, claim, *more) = self.link.pipeline(move, (*head, room - 1, has, *acks))
+            messages = _pairs([first, claim, *more] if first else more)
+            return Batch(messages, count, len(more) < 2 * (room - 1))
         count, _, *more = self.link(*head, room, "", *acks)
         return Batch(_pairs(more), count, len(more) < 2 * room)
 

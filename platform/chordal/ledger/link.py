@@ -172,6 +172,9 @@ class Link:
         if error.startswith(_PASSING) or "with replica instances" in error:  # WAIT's READONLY.
             raise ConnectionError(error)
         if error.startswith("OOM"):
+            if command[0] == "BLMOVE":  # The script behind it has run, and its reply must arrive.
+                time.sleep(float(command[-1]))
+                return None
             raise Full(f"Redis at {self.address} is full and takes no new work. Raise maxmemory.")
         raise RuntimeError(f"Redis refused {command[0]!r}: {error}")
 
