@@ -49,8 +49,8 @@ def _decide(stores: Stores, verdict: Verdict, fields: dict[str, Any]) -> Decisio
     if not stands:
         stands = _apply(stores, hold, decision if now < hold.expires_at else _expiry(hold))
     if not stands.repeats(decision):
-        edited = " with other arguments or another value" * (stands.verdict == verdict)
-        raise Conflict(f"Hold {hold.id} was already {stands}{edited} ({stands.at:%F %T} UTC).")
+        edited = ", with other arguments or another value" * (stands.verdict == verdict)
+        raise Conflict(f"Hold {hold.id} was already {stands} ({stands.at:%F %T} UTC){edited}.")
     return stands
 
 
