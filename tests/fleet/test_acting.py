@@ -23,6 +23,7 @@ FLEET = {
     "site.io": {"depends_on": ["app"], "test": "grep -q lib== ../app/requirements.txt"},
     "flow": {"branch_model": "gitflow", "path": "../outside/flow"},
     "free": {"autonomy": "proactive"},
+    "pytested": {"test": "pytest -q"},
     "untested": {"test": None},
     **{name: {} for name in ("asked", "untidy", "served", "worded")},
 }
@@ -61,6 +62,13 @@ def fleet(tmp_path_factory):
 def run(fleet, command):
     cluster = fleet.cluster
     return lambda *a, **k: command(cluster.project, *a, environment=cluster.environment, **k)[0]
+
+
+def test_pytest_runs_in_the_workers_environment_and_a_refusal_gives_only_its_cause(fleet):
+    fleet.make("pytested", {"test_it.py": "def test_it(): pass\n"})
+    assert "passed" in fleet.finish(fleet.submit("test", "pytested"))["pytested"]
+    with pytest.raises(InvalidInput, match=r"^Unknown repository 'absent'"):
+        fleet.submit("test", "absent")
 
 
 def test_a_release_lands_everywhere_or_nowhere(fleet, run):

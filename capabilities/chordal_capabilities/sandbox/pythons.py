@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 _MANAGED = ("~/.local/share/uv/python", "~/.pyenv/versions")
+_SOURCES = ("platform/chordal", "workers/chordal_workers", "capabilities/chordal_capabilities")
 
 
 def activated() -> Path | None:
@@ -26,6 +27,9 @@ def programs() -> list[str]:
 
 def readable(workspace: Path) -> list[Path]:
     folders = [Path(sys.base_prefix), Path(sys.prefix)]
+    # A clone's environment only points to Chordal's code, and pytest fails without its plug-in.
+    clone = Path(__file__).parents[3]
+    folders += [(clone / source).parent for source in _SOURCES if (clone / source).is_dir()]
     if (link := Path(sys.executable)).is_symlink():  # It may lead there by another name.
         folders.append((link.parent / link.readlink()).parent.parent)
     active = activated()
