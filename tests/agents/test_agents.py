@@ -1,10 +1,12 @@
 import json
+from datetime import date, datetime
 
 import pytest
 from pydantic import BaseModel, field_validator
 
 from chordal import Agent, InvalidInput, TaskFailed
 from chordal.core.conditions import condition
+from chordal.core.shapes import conform
 from chordal_workers.testing.cluster import WAIT_SECONDS
 from chordal_workers.testing.model import Refusal, call, echo
 
@@ -32,6 +34,17 @@ def test_a_model_whose_validator_would_never_run_is_refused():
 
     with pytest.raises(ValueError, match=r"Strict\.known would never run"):
         Agent(output=Report)
+
+
+def test_a_models_dates_are_checked_as_the_model_would():
+    class Booking(BaseModel):
+        day: date
+        made: datetime
+
+    shape, fine = Agent(output=Booking).output, {"day": "2027-01-02", "made": "2027-01-01 09:30"}
+    assert conform(shape, fine) == fine
+    with pytest.raises(ValueError, match=r'day: "next Tuesday" is not a "date"'):
+        conform(shape, fine | {"day": "next Tuesday"})
 
 
 def test_an_agent_saves_and_loads_without_loss():

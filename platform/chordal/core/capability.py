@@ -61,7 +61,7 @@ class Definition(Record):
 
     @cached_property
     def validator(self) -> jsonschema_rs.Validator:
-        return jsonschema_rs.validator_for(self.parameters, retriever=_refuse_to_fetch)
+        return jsonschema_rs.validator_for(self.parameters, retriever=refuse_to_fetch)
 
     def problem_with(self, arguments: Any) -> str | None:
         """Why these arguments don't fit, if they don't."""
@@ -76,7 +76,7 @@ class Definition(Record):
         )
 
 
-def _refuse_to_fetch(uri: str) -> Any:
+def refuse_to_fetch(uri: str) -> Any:
     raise ValueError(f"a schema may not refer to {uri}")
 
 

@@ -2,14 +2,36 @@
 
 import json
 from collections.abc import Iterator
-from functools import lru_cache
+from datetime import date, datetime, time, timedelta
+from functools import cache, cached_property, lru_cache, partial
 from typing import Annotated, Any, get_args
+from uuid import UUID
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainValidator, WrapValidator
+import jsonschema_rs
+from pydantic import (
+    AfterValidator,
+    AnyUrl,
+    BaseModel,
+    BeforeValidator,
+    PlainValidator,
+    TypeAdapter,
+    WrapValidator,
+)
 from pydantic_core import from_json
 
-from chordal.core.capability import Definition
+from chordal.core.capability import Definition, refuse_to_fetch
 from chordal.core.signature import Schema, schema_of, with_defaults
+
+_FORMATS = {
+    "date": date,
+    "date-time": datetime,
+    "time": time,
+    "duration": timedelta,
+    "uuid": UUID,
+    "uri": AnyUrl,
+}
+"""Read as Pydantic reads them. JSON Schema is stricter, and would refuse a time with no zone."""
+_adapter = cache(TypeAdapter[Any])
 
 
 def as_data(value: Any) -> Any:
@@ -51,6 +73,27 @@ def _validators(hint: Any, seen: set[type]) -> Iterator[str]:
 Shape = Annotated[str | dict[str, Any], BeforeValidator(as_data)]
 
 
+def _parses(kind: type, text: str) -> bool:
+    try:
+        _adapter(kind).validate_strings(text)
+    except ValueError:
+        return False
+    return True
+
+
+class _Checker(Definition):
+    """Checks `format` too. A capability leaves that to its code, and a shape has no code."""
+
+    @cached_property
+    def validator(self) -> jsonschema_rs.Validator:
+        return jsonschema_rs.validator_for(
+            self.parameters,
+            formats={name: partial(_parses, kind) for name, kind in _FORMATS.items()},
+            validate_formats=True,
+            retriever=refuse_to_fetch,
+        )
+
+
 def _checker(shape: Shape) -> Definition:
     return _compiled(json.dumps(shape))
 
@@ -58,7 +101,7 @@ def _checker(shape: Shape) -> Definition:
 @lru_cache(maxsize=1024)
 def _compiled(text: str) -> Definition:
     shape = json.loads(text)
-    checker = Definition(
+    checker = _Checker(
         name="shape", parameters=schema_of(shape) if isinstance(shape, str) else shape
     )
     try:
