@@ -32,6 +32,13 @@ def test_failures_are_grouped_by_cause(chordal):
     assert report.scores == {"exact": 1 / 7}
 
 
+def test_a_truncated_reply_and_a_prompt_past_the_limit_count_as_limits(chordal, unique):
+    chordal.model.script(unique, {"content": '{"label": "b', "finish_reason": "length"})
+    rows = [{"ticket": ticket, "label": "bug"} for ticket in (unique, "word " * 200)]
+    report = evaluate(chordal.client, rows, agent="triage", limits={"tokens": 100})
+    assert {cause: len(group.examples) for cause, group in report.failures.items()} == {"limit": 2}
+
+
 def test_an_expected_value_that_no_answer_could_match_is_a_bad_row(chordal, unique):
     chordal.model.script(unique, says("bug"))
     expected = [{"label": "bug"}, {"lable": "bug"}, {"label": ["bug"]}]

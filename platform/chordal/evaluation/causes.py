@@ -41,7 +41,7 @@ def diagnose(
         return Cause.CALL_ERROR, f"{name}: {text}"
     if error and re.search(r"\binvalid (output|plan)\b", error):
         return Cause.INVALID_OUTPUT, error
-    if error and re.search(r"reached its .*limit|reply was truncated", error):
+    if error and re.search(r"(reached its|past the task's) .*limit|reply was truncated", error):
         return Cause.LIMIT, error
     return (Cause.TASK_ERROR, error) if error else None
 
