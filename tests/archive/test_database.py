@@ -86,4 +86,4 @@ def test_the_archive_outlives_a_server_restart(postgres, postgres_url):
         finally:
             postgres.start()
         archive.store([finished("during")])
-        assert [task.task.id for _, task in archive.since(0, 9)] == ["before", "during"]
+        assert archive.task("before") and archive.task("during")

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from chordal.archive.memories import Memories
 from chordal.archive.packing import unpack
 from chordal.archive.store import Archive
 from chordal.core.errors import ChordalError
@@ -29,6 +30,12 @@ def ids(tasks):
     return [task.task.id for task in tasks]
 
 
+def changes(archive, cursor, limit):
+    """As the index follows the archive."""
+    memories = Memories(archive.database)
+    return memories.task_changes(cursor, memories.head()[1], limit)
+
+
 def test_a_task_comes_back_exactly_and_storing_it_again_changes_nothing(archive):
     task = finished("t", replied("1"), *called("1.0", "add"), *decided("h", "t", {}), tenant="a")
     archive.store([task, task])
@@ -37,7 +44,7 @@ def test_a_task_comes_back_exactly_and_storing_it_again_changes_nothing(archive)
 
     assert archive.task("t") == task
     assert archive.tasks(TaskFilter(limit=1)) == [task.summary]
-    assert ids(task for _, task in archive.since(0, 10)) == ["t", "u"]
+    assert [change.id for change in changes(archive, 0, 10)] == ["t", "u"]
     assert archive.hold("h") == (task.holds["h"], task.decisions["h"])
     assert archive.task("no\0such\udc80") is archive.hold("no\0such\udc80") is None
 
@@ -129,24 +136,24 @@ def test_a_follower_sees_each_task_once_while_writers_race(archive, url):
         writers = [pool.submit(write, writer) for writer in range(4)]
         while True:
             done = all(writer.done() for writer in writers)
-            page = archive.since(cursor, 7)
+            page = changes(archive, cursor, 7)
             if done and not page:
                 break
-            seen += ids(task for _, task in page)
-            cursor = page[-1][0] if page else cursor
+            seen += [change.id for change in page]
+            cursor = page[-1].sequence if page else cursor
     assert [writer.exception() for writer in writers] == [None] * 4
     assert len(seen) == len(set(seen)) == 12 * 5
 
 
 def test_deleting_a_task_takes_its_rows_and_frees_no_sequence(archive):
     archive.store([finished("t", *called("1.0", "add"), *decided("h", "t", {}))])
-    [(cursor, _)] = archive.since(0, 1)
+    [first] = changes(archive, 0, 1)
     with archive.database.transaction() as connection:
         connection.exec_driver_sql("DELETE FROM tasks")
     for table in ("journals", "holds", "call_counts"):
         assert sql(archive, f"SELECT * FROM {table}") == []
     archive.store([finished("u")])
-    assert len(archive.since(cursor, 9)) == 1
+    assert len(changes(archive, first.sequence, 9)) == 1
 
 
 def test_journals_of_the_first_format_stay_readable():

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from chordal.archive.memories import Memories
 from chordal.archive.store import Archive
-from chordal.core.history import Erased
 from support.journals import NOW, decided, finished
 from support.postgres import postgres, postgres_url  # noqa: F401
 
@@ -22,7 +22,8 @@ def test_followers_hear_of_an_erasure_and_a_late_store_does_not_undo_it(archive)
     held = decided("h", "a", {"card": "marked"})
     a, b = finished("a", *held, tenant="acme", prompt="marked"), finished("b", created=NOW + 9)
     archive.store([a, b])
-    cursor = archive.since(0, 9)[-1][0]
+    memories = Memories(archive.database)
+    cursor = memories.head()[1]
     assert archive.owned_by("acme", 9) == archive.finished_before(NOW + 5, 9) == ["a"]
     assert archive.hold_ids("acme") == {"h"}
 
@@ -36,5 +37,11 @@ def test_followers_hear_of_an_erasure_and_a_late_store_does_not_undo_it(archive)
 
     namesake = finished("a", created=NOW + 99)
     archive.store([namesake])
-    assert [change for _, change in archive.since(cursor, 9)] == [Erased("a"), namesake]
-    assert [change for _, change in archive.since(0, 2)] == [b, Erased("a")]
+    assert archive.task("a") == namesake
+
+    def kept(after, limit):
+        changes = memories.task_changes(after, memories.head()[1], limit)
+        return [(change.id, bool(change.text)) for change in changes]
+
+    assert kept(cursor, 9) == [("a", False), ("a", True)]
+    assert kept(0, 2) == [("b", True), ("a", False)]

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, Table, delete, insert, null, select
+from sqlalchemy import ColumnElement, Table, delete, insert, select
 
 from chordal.archive import schema, tables
 from chordal.archive.database import Database
 from chordal.archive.packing import unpack
 from chordal.archive.rows import Row, rows_of, storable, summary_of
 from chordal.archive.sequences import reserve
-from chordal.core.history import Bond, Erased
+from chordal.core.history import Bond
 from chordal.core.hold import Decision, Hold
 from chordal.core.progress import Progress
 from chordal.core.task import Summary, TaskFilter
@@ -90,22 +90,6 @@ class Archive:
             if hold_id in task.decisions:
                 return task.holds[hold_id], task.decisions[hold_id]
         return None
-
-    def since(self, cursor: int, limit: int) -> list[tuple[int, Progress | Erased]]:
-        """What was next stored or erased, in that order, each with the cursor that follows it.
-        A follower that starts at 0 sees every task once, and every erasure."""
-        stored = _JOURNALS.add_columns(_TASK.id).where(_TASK.sequence > cursor)
-        nothing = null().cast(tables.journals.c.events.type)
-        erased = select(_ERASURE.sequence, nothing, _ERASURE.id).where(_ERASURE.sequence > cursor)
-        first, second = (
-            select(each.order_by("sequence").limit(limit).subquery()) for each in (stored, erased)
-        )
-        # One statement, so that nothing is committed between reading one table and the other.
-        query = first.union_all(second).order_by("sequence").limit(limit)
-        return [
-            (row.sequence, Progress.of(unpack(row.events)) if row.events else Erased(row.id))
-            for row in self.database.rows(query)
-        ]
 
     def owned_by(self, tenant: str, limit: int) -> list[str]:
         return self._ids(limit, _TASK.tenant == storable(tenant))

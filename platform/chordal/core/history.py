@@ -1,7 +1,7 @@
 """What the engine needs of the archive."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from chordal.core.hold import Decision, Hold
 from chordal.core.progress import Progress
@@ -9,12 +9,6 @@ from chordal.core.task import Summary, TaskFilter
 
 Bond = Literal["conversation", "idempotency_key"]
 """A field of the request that ties a tenant's tasks together."""
-
-
-class Erased(NamedTuple):
-    """A task that has left the archive. Whoever keeps anything of it must drop that."""
-
-    id: str
 
 
 class History(Protocol):
