@@ -33,7 +33,7 @@ def start(worker: "Worker", queues: Sequence[str]) -> None:
     outbox = worker.telemetry.outbox(stores.ledger.link)
     archive = partial(archive_finished, outbox, stores.archive, notifier.ended)
     worker.cleanup.callback(attempt, archive)
-    chores.every(0.2, partial(sweep, stores.due, due))
+    chores.every(0, partial(sweep, stores.due, due))
     chores.every(0.2, worker.running.watch)
     chores.every(0.5, worker.gate.wake)
     chores.every(0.5, archive)

@@ -51,6 +51,7 @@ def attempt(chore: Callable[..., object], *arguments: object) -> bool:
 
 def sweep(due: Due, handlers: Mapping[str, Callable[[str], object]]) -> None:
     """An entry of a kind that this worker doesn't handle comes up again, for another."""
+    due.wait()
     for kind, subject in due.sweep():
         if kind in handlers:
             attempt(handlers[kind], subject)

@@ -22,7 +22,7 @@ from chordal import (
 from chordal_capabilities.celery_tasks.entry import Entry
 from chordal_capabilities.celery_tasks.remote import Remote
 
-MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.02, 5
+MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.01, 5
 _REDIS = ("redis://", "rediss://")
 
 
@@ -56,8 +56,10 @@ def link(name: str, entry: Entry, remote: Remote) -> Capability:
         if state == "REVOKED":
             raise CallError(f"{entry.task} was revoked: {result}.")
         if waited < entry.timeout:
-            # A tenth of the wait so far: prompt for a quick task, and cheap for a slow one.
-            pause = min(waited / 10, MAX_POLL_SECONDS, entry.timeout - waited)
+            # Prompt for a quick task, and cheap for a slow one.
+            pause = min(
+                max(min(waited, 0.2), waited / 10), MAX_POLL_SECONDS, entry.timeout - waited
+            )
             return Later(max(MIN_POLL_SECONDS, pause), call.state)
         reason = f"{entry.task} on queue {entry.queue!r} had no result after {entry.timeout:g} s"
         if state == "UNREACHABLE":

@@ -58,6 +58,7 @@ class Calls:
         if isinstance(ending, Onward):
             if not ledger.requeue(claim, ending.route, ending.events, ending.seconds):
                 self._cancel_elsewhere(task_id, step, ending.events)
+            self._stores.due.expect(ending.seconds)
         elif ending and not (ending.error and call.stopped.is_set()):
             # The error of a call that was told to stop says nothing of what the call did.
             data = ending.data() | facts | {"seconds": round(time.monotonic() - start, 3)}

@@ -1,6 +1,9 @@
 """The sorted set of everything that happens later, and the outbox of finished tasks."""
 
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from chordal.core.progress import Progress
 from chordal.ledger.entries import decode
@@ -8,11 +11,13 @@ from chordal.ledger.link import Link
 
 KEY = "chordal:due"
 BATCH = 100
+SWEEP_SECONDS = 0.2
 
 
 class Due:
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._expected: SimpleQueue[float] = SimpleQueue()
 
     def add(self, kind: str, subject: str, at: float) -> None:
         """Have some worker's handler for `kind` called at this time, or move that time."""
@@ -23,6 +28,19 @@ class Due:
 
     def remove(self, kind: str, subject: str) -> None:
         self._link("ZREM", KEY, f"{kind}|{subject}")
+
+    def expect(self, seconds: float) -> None:
+        """Say that an entry comes due so soon that the next sweep would be late for it."""
+        if 0 < seconds < SWEEP_SECONDS:
+            self._expected.put(time.monotonic() + seconds)
+
+    def wait(self) -> None:
+        """Until it is time to sweep."""
+        with suppress(Empty):
+            at = self._expected.get(timeout=SWEEP_SECONDS)
+            for _ in range(self._expected.qsize()):  # In a crowd, one sweep serves them all.
+                at = max(at, self._expected.get())
+            time.sleep(max(0, at - time.monotonic()))
 
     def sweep(self) -> Iterator[tuple[str, str]]:
         """The kind and subject of each due entry. It recurs until it is moved or removed."""
