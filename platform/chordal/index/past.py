@@ -27,8 +27,8 @@ TWIN = 0.7
 """The closeness from which two tasks are nearly the same."""
 STRAY_SHARE = 0.01
 """A share of the vote this small says next to nothing."""
-FEW_TASKS = 3
-"""A profile of this many tasks counts for half."""
+PAR_TASKS = 10
+"""A profile of this many tasks counts as much as a definition, and none counts twice as much."""
 
 
 class Advice(NamedTuple):
@@ -108,7 +108,7 @@ class PastTasks:
         """How well the nearest profiles fit, by their capabilities' names."""
         fit = standardized(self._profiles.rank(query, owned_by(tenant)).scores())
         return {
-            profile["name"]: fit[id] * profile["tasks"] / (profile["tasks"] + FEW_TASKS)
+            profile["name"]: fit[id] * 2 * profile["tasks"] / (profile["tasks"] + PAR_TASKS)
             for id, profile in self._profiles.store.payloads(Where(ids=fit)).items()
         }
 
