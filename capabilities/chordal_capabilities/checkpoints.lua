@@ -1,3 +1,4 @@
+#!lua flags=allow-oom
 -- Stores a checkpoint with the copies that it needs, then drops the oldest tasks' to make room.
 --
 -- chordal:checkpoints:TASK  hash  at:ID (a checkpoint), order:ID (its time), copy:DIGEST; dropped

@@ -99,12 +99,9 @@ class Checkpoints:
 
     @cached_property
     def _redis(self) -> "Redis":
-        from redis import Redis
-        from redis.backoff import ConstantBackoff
-        from redis.retry import Retry
+        from chordal_capabilities.insistent_redis import connect
 
-        patience = Retry(ConstantBackoff(0.25), 240)  # Redis may be restarting.
-        redis = Redis.from_url(str(self._setup.settings.redis_url), retry=patience)
+        redis = connect(str(self._setup.settings.redis_url))
         self._setup.cleanup.callback(redis.close)
         return redis
 

@@ -3,6 +3,7 @@ import os
 import zlib
 
 import pytest
+from redis import Redis
 
 from chordal import Call, CallError, Result, Settings, Setup
 from chordal.project import Project
@@ -45,6 +46,15 @@ def test_the_oldest_make_room_and_undo_says_so(setup, monkeypatch):
     assert result.error and "dropped to make room" in result.content
     assert not undo_task(setup, "f").error
     assert (root / "f").read_bytes() == old
+
+
+def test_an_accepted_task_can_write_while_redis_is_full(setup, redis_server):
+    with Redis.from_url(redis_server.url) as redis:
+        redis.config_set("maxmemory", 1)
+    write(setup, "a", "made")
+    assert (setup.settings.workspace / "made").read_text() == "new"
+    assert not undo_task(setup, "a").error
+    assert not (setup.settings.workspace / "made").exists()
 
 
 def test_a_command_that_lost_its_worker_is_reported(setup):
