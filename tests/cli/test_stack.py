@@ -1,5 +1,6 @@
 """The embedded stack starts, ends and recovers with real processes."""
 
+import os
 import stat
 import threading
 from pathlib import Path
@@ -8,7 +9,7 @@ from urllib.parse import urlsplit
 import redis
 
 from chordal import Settings
-from chordal_workers.embedded import join
+from chordal_workers.embedded import head_start, join
 from chordal_workers.redis_server import bundled
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import call
@@ -59,6 +60,14 @@ def test_a_module_that_cannot_be_imported_stops_the_command(shell):
     _, error = shell("run", "hello", code=2)
     assert "ZeroDivisionError" in error and "tools.py, line 2" in error
     assert not shell.processes()
+
+
+def test_a_command_that_ends_while_redis_is_starting_leaves_nothing(shell, monkeypatch):
+    monkeypatch.chdir(shell.project.parent)
+    monkeypatch.setenv("CHORDAL_HOME", str(shell.home))
+    with head_start():
+        until((shell.home / "stack" / "redis.keeper").exists)
+    assert [process.pid for process in shell.processes()] == [os.getpid()]
 
 
 def test_redis_keeps_its_address_and_data_whichever_of_its_processes_is_killed(shell):
