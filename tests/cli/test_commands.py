@@ -86,6 +86,13 @@ def test_a_turn_shows_the_exact_request_and_why_a_call_was_held(up, client):
     assert "autonomy is cautious" in turn["calls"][0]["holds"][0]["reason"]
 
 
+def test_a_choice_is_answered_by_the_number_that_it_was_shown_with(up, client):
+    up.model.script("colour", call("ask_user", question="Which?", choices=["red", "blue"]))
+    task = client.submit("colour", capabilities=["ask_user"])
+    (hold,) = until(lambda: client.holds(task_id=task))
+    assert up.json("answer", hold.id, "2")["value"] == "blue"
+
+
 def test_ctrl_c_cancels(up, client):
     release = threading.Event()
     up.model.script("linger", lambda _: release.wait() and "late")

@@ -42,7 +42,7 @@ def deny(hold: HoldId, note: Note = None, by: By = None, json: Json = False) -> 
 
 def answer(
     hold: HoldId,
-    value: Annotated[str, typer.Argument(help="What the model gets as the call's result.")],
+    value: Annotated[str, typer.Argument(help="The answer or result, or a choice's number.")],
     by: By = None,
     json: Json = False,
 ) -> None:
@@ -63,6 +63,8 @@ def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **detail
     with ExitStack() as stack:
         client = stack.enter_context(connect())
         hold, _ = client.hold(hold_id)
+        if verdict == "answered":
+            details["value"] = wording.chosen(hold, details["value"])
         if stay := standing.is_fleeting(client.settings):
             _start_workers(client, client.task(hold.task_id), stack)
         decision = client.decide(hold_id, verdict, by, **details)

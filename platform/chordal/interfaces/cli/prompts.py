@@ -36,12 +36,8 @@ class Prompt:
                 say("")
 
     def _question(self) -> None:
-        choices = self._hold.choices
-        numbered = {str(number): choice for number, choice in enumerate(choices, 1)}
         if text := self._read("Your answer: "):
-            self._client.answer(
-                self._hold.id, text if text in choices else numbered.get(text, text)
-            )
+            self._client.answer(self._hold.id, wording.chosen(self._hold, text))
 
     def _approval(self) -> None:
         client, hold = self._client, self._hold

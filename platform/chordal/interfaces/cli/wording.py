@@ -47,6 +47,8 @@ def _describe(event: Event, data: dict[str, Any]) -> str:
             return f"{hold.kind} {hold.id}: {hold.reason}"
         case journal.DECIDED:
             return decided(Decision.load(data["decision"]))
+        case journal.SAID:
+            return f"to the model: {data['text']}"
         case journal.RETRIED:
             return f"{data['cause']}: {data.get('reason', '')}".removesuffix(": ")
         case journal.HANDED:
@@ -91,6 +93,12 @@ def explain(hold: Hold) -> str:
     if hold.preview:
         lines.append(_quoted(f"Preview:\n{indent(hold.preview.rstrip(), '  ')}"))
     return "\n".join(lines)
+
+
+def chosen(hold: Hold, text: str) -> str:
+    """An answer, which may be the number that `explain` gave a choice."""
+    numbered = {str(number): choice for number, choice in enumerate(hold.choices, 1)}
+    return text if text in hold.choices else numbered.get(text, text)
 
 
 def _quoted(text: str) -> str:
