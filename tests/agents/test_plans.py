@@ -85,6 +85,7 @@ def test_one_hold_shows_what_the_preview_showed_and_covers_every_call(office, un
     ]
     radius = office.client.scope(calls)
     assert (radius.unasked, radius.touches, radius.reversible) == (False, (unique,), False)
+    assert office.client.tasks(text="Dry run: Plan: ")[0].state == "succeeded"
     task_id = office.client.submit_plan(Plan(calls=calls, hold_seconds=1800))
     (hold,) = office.holds(task_id)
     assert hold.radius == radius

@@ -74,7 +74,7 @@ class Request(Record):
     def text(self) -> str:
         """The first user message."""
         if self.plan:
-            return self.plan.text
+            return "Dry run: " * self.dry_run + self.plan.text
         given = None if self.input is None else to_json(self.input).decode()
         return "\n\n".join(part for part in (self.prompt, given) if part)
 
