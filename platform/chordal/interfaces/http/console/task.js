@@ -68,7 +68,8 @@ export async function taskPage({ holder, signal, id }) {
 function summary(task) {
   const filtered = (name) => task[name] && h("a", { href: `#/tasks?${new URLSearchParams({ [name]: task[name] })}` }, task[name]);
   const cancel = () => confirm("Cancel this task?") && post(`${taskPath(task.id)}/cancel`).catch((error) => alert(error.message));
-  const title = task.prompt.split("\n")[0].slice(0, 140);
+  const start = task.prompt.split("\n")[0].slice(0, 140);
+  const title = start.trim() === task.prompt.trim() ? task.prompt : `${start}…`;
   return h("div", {},
     h("p.dim.crumbs", {}, h("a", { href: "#/tasks" }, "Tasks"), task.parent && [" / ", taskLink(task.parent, "Parent task")], " / ", h("span.code", {}, task.id)),
     h("div.heading", {},

@@ -7,6 +7,7 @@ export const asText = (value) => (typeof value === "string" ? value : JSON.strin
 
 export function dollars(cost) {
   if (cost == null) return "–";
+  if (cost > 0 && cost < 0.00005) return "<$0.0001";
   const digits = cost && cost < 0.1 ? 4 : 2;
   return `$${cost.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: digits })}`;
 }
