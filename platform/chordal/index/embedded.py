@@ -14,6 +14,9 @@ import qdrant_edge as edge
 from chordal.core.errors import Unavailable
 from chordal.index.store import BM25, DENSE, PAGE, Dense, Hit, Layout, Payload, Point, Sparse, Where
 
+SCANNED = 1000
+"""Below this many points in a filter, reading them all is quicker than the index of words."""
+
 
 class EmbeddedStore:
     shared = False
@@ -133,7 +136,7 @@ def _open(slot: Path, version: str, layout: Layout, size: int) -> edge.EdgeShard
     path.mkdir(parents=True)
     config = edge.EdgeConfig(
         vectors={DENSE: edge.EdgeVectorParams(size, edge.Distance.Dot)},
-        sparse_vectors={BM25: edge.EdgeSparseVectorParams(modifier=edge.Modifier.Idf)},
+        sparse_vectors={BM25: edge.EdgeSparseVectorParams(SCANNED, modifier=edge.Modifier.Idf)},
     )
     shard = edge.EdgeShard.create(str(path), config)
     kinds = dict.fromkeys(layout.keywords, edge.PayloadSchemaType.Keyword)
