@@ -91,8 +91,8 @@ class PastTasks:
         if trust <= 0:
             return Advice({}, ())
         voters = [standardized(reading.scores) for reading in tasks.readings]
-        nearest = next(iter(tasks.readings[0].dense))
-        payloads = self.tasks.store.payloads(Where(ids={nearest}.union(*voters)))
+        twins = [*tasks.readings[0].dense][:1] if closeness[0] >= TWIN else []
+        payloads = self.tasks.store.payloads(Where(ids=set(twins).union(*voters)))
         used = {id: task["capabilities"] for id, task in payloads.items()}
         votes, fits = tasks.blend([_vote(each, used) for each in voters]), self._fits(query, tenant)
         signals = {
@@ -102,7 +102,7 @@ class PastTasks:
             }
             for name in fits.keys() | votes.keys()
         }
-        return Advice(signals, used.get(nearest, ()) if closeness[0] >= TWIN else ())
+        return Advice(signals, {name for id in twins for name in used.get(id, ())})
 
     def _fits(self, query: str, tenant: str | None) -> dict[str, float]:
         """How well the nearest profiles fit, by their capabilities' names."""
