@@ -2,6 +2,7 @@ from base64 import b64encode
 
 import pytest
 
+from chordal.archive.memories import Memories
 from chordal.core.errors import NotFound
 from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call, echo
@@ -65,7 +66,13 @@ def test_queued_tasks_are_forgotten_with_no_worker_and_old_ones_expire(tmp_path,
         client.result(spared, 90)
         assert 0 < link("TTL", f"celery-task-meta-{spared}") <= 600
         cluster.start("approvals")
-        until(lambda: client.stores.archive.since(0, 9)[-1][1] == (spared,))
+        memories = Memories(client.stores.archive.database)
+
+        def changes():
+            found = memories.task_changes(0, memories.head()[1], 9)
+            return [(change.id, bool(change.text)) for change in found]
+
+        until(lambda: changes()[-1:] == [(spared, False)])  # Erased.
         assert not link("EXISTS", f"celery-task-meta-{spared}")
         assert len(cluster.model.requests) == 1
         listed = cluster.celery.send_task("chordal.list_holds", queue="chordal.approvals")
