@@ -1,12 +1,13 @@
 """Chordal with default settings: three worker pools, driven by a stock Celery client."""
 
+import asyncio
 import os
 import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 import redis
 from celery import Celery
@@ -61,14 +62,21 @@ def work(args: harness.Args, ready: Callable[[], None]) -> None:
     pause.wait()
 
 
-def connect(args: harness.Args) -> AbstractAsyncContextManager[harness.Submit]:
+@asynccontextmanager
+async def connect(args: harness.Args) -> AsyncIterator[harness.Submit]:
     app = Celery(broker=args.server_url, backend=args.server_url)
     request = {"capabilities": ["add"], "search": 0, "limits": {"turns": args.turns + 1}}
-    return waiting_in_threads(
+    async with waiting_in_threads(
         args,
         send=lambda prompt: app.send_task("chordal.run", [prompt], request, queue="chordal.tasks"),
         answer_in=lambda result: result["output"],
-    )
+    ) as submit:
+        yield submit
+    # Stored bytes are counted next, so let the last tasks move from the ledger to the archive.
+    with redis.Redis.from_url(args.server_url) as server:
+        async with asyncio.timeout(harness.RUN_LIMIT_S):
+            while server.exists("chordal:outbox"):
+                await asyncio.sleep(0.05)
 
 
 if __name__ == "__main__":

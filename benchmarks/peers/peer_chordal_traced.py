@@ -8,6 +8,7 @@ import peer_chordal
 
 
 def work(args: harness.Args, ready: Callable[[], None]) -> None:
+    del os.environ["OTEL_SDK_DISABLED"]
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = args.base_url.removesuffix("/v1")
     peer_chordal.work(args, ready)
 

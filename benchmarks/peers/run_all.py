@@ -83,7 +83,7 @@ def measure(name: str, model: Service, phases: list[str]) -> dict[str, Result]:
                 return result_of(process)
 
         if "latency" in phases:
-            results["latency"] = run(tasks=LATENCY_TASKS, concurrency=1, warmup=3)
+            results["latency"] = run(tasks=LATENCY_TASKS, concurrency=1, warmup=3, repeat=REPEAT)
         if "history" in phases:  # Before the load, whose freed pages would hide the growth.
             before = stored_bytes()
             history = run(
