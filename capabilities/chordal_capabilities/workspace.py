@@ -5,6 +5,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -174,13 +175,17 @@ class Workspace:
     def _parts(self, path: Path) -> tuple[str, ...]:
         return path.parts[len(self.root.parts) :] if path.is_relative_to(self.root) else ()
 
+    @cached_property
+    def _logins(self) -> list[Path]:
+        """Those in the workspace. Other projects' homes have the passwords to approve with."""
+        logins = [user_state_path("chordal"), *(Path.home() / name for name in LOGINS)]
+        return [place for place in logins if self.root in real(place).parents]
+
     def secret_places(self) -> list[Path]:
         settings = self._setup.settings
         folders = {self.root, self._setup.project.folder, Path.cwd()}
         places = [settings.home, *(file for folder in folders for file in folder.glob(".env*"))]
-        # Other projects' homes have the passwords with which to approve their calls.
-        logins = [user_state_path("chordal"), *(Path.home() / name for name in LOGINS)]
-        places += [place for place in logins if self.root in real(place).parents]
+        places += self._logins
         if (url := settings.database_url or "").startswith("sqlite:///"):
             places += [Path(url.removeprefix("sqlite:///") + end) for end in ("", "-wal", "-shm")]
         # A workspace that was put inside the home is meant to be seen.
