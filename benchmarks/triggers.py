@@ -3,6 +3,7 @@
 uv run python benchmarks/triggers.py
 """
 
+import random
 import statistics
 import sys
 import time
@@ -30,9 +31,7 @@ def mention(cluster, slack, size):
         time.sleep(0.001)
     took = time.perf_counter() - start
     slack.thread(event["ts"], 1)
-    time.sleep(
-        0.37
-    )  # For any further parts of the answer, and out of step with the workers' chores.
+    time.sleep(random.uniform(0.3, 0.8))  # Out of step with the workers' chores.
     return 1000 * took
 
 
