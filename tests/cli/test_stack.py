@@ -6,11 +6,13 @@ import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
 import redis
 
-from chordal import Settings
+from chordal import Settings, Unavailable
 from chordal_workers.embedded import head_start, join
-from chordal_workers.redis_server import bundled
+from chordal_workers.embedded.redis import service
+from chordal_workers.redis_server import bundled, installed
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import call
 
@@ -48,7 +50,7 @@ def test_commands_that_start_together_share_a_stack_that_ends_when_they_are_kill
     commands = [shell.start("run", "wait", "--search", "0") for _ in range(2)]
     until(lambda: len(shell.model.requests) == 2)
     servers = [process.exe() for process in shell.processes() if "-server" in process.name()]
-    assert servers == [str(Path(bundled()).resolve())]
+    assert servers == [str(Path(installed() or bundled()).resolve())]
     for command in commands:
         command.kill()
     until(lambda: not shell.processes())
@@ -107,3 +109,21 @@ def _answers(client):
         return client.get("kept") == b"yes"
     except redis.ConnectionError:
         return False
+
+
+def test_a_project_keeps_the_redis_that_it_began_with(tmp_path, monkeypatch):
+    def begin(name, version):
+        for folder in ("bin", "stack"):
+            (tmp_path / name / folder).mkdir(parents=True)
+        program = tmp_path / name / "bin" / "redis-server"
+        program.write_text(f"#!/bin/sh\necho Redis server v={version}")
+        program.chmod(0o700)
+        monkeypatch.setenv("PATH", str(program.parent))
+        service(tmp_path / name)
+        program.unlink()
+        monkeypatch.setenv("PATH", str(Path(bundled()).parent))
+        return tmp_path / name
+
+    service(begin("too old", "6.0.16"))
+    with pytest.raises(Unavailable, match="new/bin/redis-server, which is gone"):
+        service(begin("new", "8.0.2"))
