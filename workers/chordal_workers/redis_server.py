@@ -23,10 +23,15 @@ def is_free(port: int) -> bool:
 
 def free_port() -> int:
     """Below the range that the system hands out, where any outgoing connection could take it
-    before its server starts, or while that restarts."""
+    before its server starts, or while that restarts. Nor can another caller: this process keeps
+    the UDP port of that number."""
     while True:
-        if is_free(port := 15_000 + secrets.randbelow(15_000)):
-            return port
+        port = 15_000 + secrets.randbelow(15_000)
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as reservation:
+            reservation.bind(("127.0.0.1", port))
+            if is_free(port):
+                reservation.detach()
+                return port
 
 
 def installed() -> str | None:
