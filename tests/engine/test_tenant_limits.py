@@ -1,13 +1,20 @@
 """Tenants' concurrency, queues and budgets, and limits across tasks, on real workers."""
 
+import asyncio
 import json
 import threading
+import time
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from chordal import InvalidInput, QueueFull, TaskFailed, run_batch
+from chordal.core.errors import Forbidden
+from chordal.core.policy import Policy
+from chordal.core.quotas import Budget
+from chordal.engine.spending import Budgets
 from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call
 from support.blocking import stores_of
@@ -16,6 +23,7 @@ PROJECT = """
 capabilities: [shop]
 agents:
   writer: {description: Writes., search: 0}
+  hasty: {search: 0, policy: {hold_seconds: 60}}
 models:
   priced: {price: {input: 10, output: 30}}
   narrow: {concurrency: 1}
@@ -23,7 +31,7 @@ tenants:
   "pair-*": {concurrency: 2}
   "metered-*": {budget: {cost: 0.5, per: day}}
   "asking-*": {budget: {tokens: 1500, at_limit: hold}}
-policy: {allow: [refund]}
+policy: {allow: [refund], approvers: {"*": {requester: false}}}
 limits:
   refund:
     - {by: [arguments.customer], total: 500, of: arguments.amount, per: day}
@@ -228,13 +236,36 @@ def test_a_budget_can_wait_for_a_person(cluster, unique):
     tenant, bill = f"asking-{unique}", []
     prompt = cluster.model.script(unique, billed(bill, 1000))
     cluster.client.run(prompt, tenant=tenant, search=0)
-    approved, denied = (cluster.client.submit(prompt, tenant=tenant, search=0) for _ in range(2))
+    approved, denied = (
+        cluster.client.submit(prompt, tenant=tenant, user="ann", search=0) for _ in range(2)
+    )
     (first,), (second,) = cluster.holds(approved), cluster.holds(denied)
     assert "budget of 1500 tokens" in first.reason and sum(map(sum, bill)) <= 1500
+    with pytest.raises(Forbidden, match="ann asked for this"):
+        cluster.client.approve(first.id, by="ann")
     cluster.client.approve(first.id)
     cluster.client.deny(second.id)
     assert [each.code for each in ended(cluster, [approved, denied])] == [None, "budget"]
     assert cluster.client.tenant(tenant).spending.tokens == sum(map(sum, bill))
+
+
+def test_the_first_turns_of_a_budget_all_wait_for_what_the_archive_has_counted():
+    budgets = Budgets(Policy(), lambda _: [SimpleNamespace(tokens=900, cost=None)])
+    turn = SimpleNamespace(
+        budget=(Budget(tokens=1000), time.time()),
+        scope=SimpleNamespace(tenant="acme"),
+        progress=SimpleNamespace(holds={}, decisions={}),
+    )
+
+    async def together():
+        return await asyncio.gather(budgets.of(turn), budgets.of(turn))
+
+    assert [each.accounts[0].spent for each in asyncio.run(together())] == [900, 900]
+
+
+def test_an_agents_hold_seconds_apply_to_the_approval_of_its_task(cluster, unique):
+    (hold,) = cluster.holds(cluster.submit(unique, agent="hasty", require_approval=True))
+    assert (hold.expires_at - hold.created_at).total_seconds() == 60
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
-from chordal.concurrency import in_thread
+from chordal.concurrency import in_thread, spawn
 from chordal.core import compaction
 from chordal.core.errors import ChordalError, Code, TaskFailed, Unavailable
 from chordal.core.events import Replied, Spent
@@ -34,7 +34,7 @@ from chordal.ledger.records import Claim
 ReadStats = Callable[[StatsFilter], list[Stats]]
 
 LONGEST_TO_LONG = 8
-"""How many times the longest reply of any model is a long one."""
+"""The longest reply of any model, as a multiple of a long reply."""
 UNLIMITED = 1e15
 MAX_KNOWN, KNOWN_SECONDS = 10_000, 600
 """For how many tenants, and for how long, a worker remembers what the archive has counted."""
@@ -70,7 +70,7 @@ class Budgets:
     def __init__(self, policy: Policy, stats: ReadStats) -> None:
         self._policy = policy
         self._stats = stats
-        self._archived: dict[tuple[object, ...], Usage] = {}
+        self._archived: dict[tuple[object, ...], asyncio.Task[Usage]] = {}
 
     async def of(self, turn: Turn) -> Budgeted:
         """The accounts of the tenant's budget. A task that a person let through is still
@@ -83,10 +83,8 @@ class Budgets:
         if (key := (tenant, period, budget, now // KNOWN_SECONDS)) not in self._archived:
             if len(self._archived) > MAX_KNOWN:
                 self._archived.clear()
-            self._archived[key] = Usage()
-            with suppress(Unavailable):
-                self._archived[key] = await in_thread(archived_usage, self._stats, tenant, period)
-        known = self._archived.get(key) or Usage()
+            self._archived[key] = spawn(self._read_archive(tenant, period))
+        known = await asyncio.shield(self._archived[key])  # Other turns may be waiting for it too.
         accounts, warnings = [], {}
         is_waived = any(each.verdict == "approved" for each in _decisions(turn, period))
         for each in budget.accounts(tenant, period):
@@ -96,6 +94,11 @@ class Budgets:
                 tenant=tenant, unit=each.unit, limit=each.limit, per=period.per, start=period.start
             )
         return Budgeted(accounts, warnings)
+
+    async def _read_archive(self, tenant: str, period: Period) -> Usage:
+        with suppress(Unavailable):
+            return await in_thread(archived_usage, self._stats, tenant, period)
+        return Usage()
 
     def hold_if_set(self, turn: Turn, failure: TaskFailed, unrecorded: Spent | None = None) -> None:
         """If the budget ends the task and is set to ask a person, end the turn with a hold."""
@@ -114,13 +117,13 @@ class Budgets:
             kind="approval",
             arguments={"budget": budget.sparse(), "since": period.start.isoformat()},
             reason=f"{failure} An approval lets this task go on past it.",
-            approvers=self._policy.approvers_of(None),
+            **self._policy.approver_rule(None).of_hold(turn.scope.user),
         )
         raise Suspend(hold)
 
 
 def _decisions(turn: Turn, period: Period) -> list[Decision]:
-    """On the task's holds for the budget of this period."""
+    """Return the decisions on the task's holds for the budget of this period."""
     decided, since = turn.progress.decisions, period.start.isoformat()
     holds = [hold for hold in turn.progress.holds.values() if hold.is_for_budget]
     return [decided[h.id] for h in holds if h.id in decided and h.arguments["since"] == since]
@@ -272,7 +275,7 @@ class LimitedModels:
 
 
 def _tightest(allowances: Sequence[Allowance], used: Usage) -> Allowance:
-    """The one of which a request has used the largest part of what was left."""
+    """Return the allowance of whose remainder the request has used the largest part."""
     return max(allowances, key=lambda each: used.amount(each.unit) / max(each.left, 1e-12))
 
 

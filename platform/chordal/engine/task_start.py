@@ -93,6 +93,7 @@ def _got_going(task: TaskState) -> bool:
 
 
 def _speaks_for_its_key(task: TaskState) -> bool:
+    """Say whether later tasks with the same idempotency key may take this task's outcome."""
     return _got_going(task) or bool(task.task.origin or (task.outcome and task.outcome.original))
 
 
@@ -193,9 +194,8 @@ class TaskStart:
     async def _just_ahead(self, task: Task, correlation_key: CorrelationKey) -> str | None:
         """The task directly before this one, if it has yet to end. This reads no journal, and
         each task of a long queue waits for another, so each ending wakes only one."""
-        if (
-            not getattr(task.request, correlation_key) or task.origin
-        ):  # A fork doesn't wait for its origin.
+        # A fork doesn't wait for its origin.
+        if not getattr(task.request, correlation_key) or task.origin:
             return None
         return (await self._stores.queries.ahead(task, correlation_key, 1)).unfinished
 
@@ -225,7 +225,7 @@ class TaskStart:
         return Hold.open(
             turn.scope,
             str(turn.number),
-            self._policy.hold_seconds,
+            progress.permissions.hold_seconds(self._policy),
             kind="approval",
             arguments=shown,
             reason="it was submitted with require_approval",
@@ -265,7 +265,8 @@ async def choose_capabilities(
     (named, search), permissions = _wants(progress), progress.permissions
     if not named and search and (only := progress.agent.only):
         named = tuple(name for name in only if name in catalog.capabilities)[:MAX_OFFERED]
-        search *= len(named) < len(only)  # For the globs.
+        if len(named) == len(only):  # It has no glob, so a search could add nothing.
+            search = 0
     if permissions.only:
         named = tuple(filter(permissions.lists, named))
     if len(named) > MAX_OFFERED:
@@ -290,6 +291,6 @@ async def choose_capabilities(
         each.searchable and name not in names and allowed(name)
         for name, each in catalog.capabilities.items()
     )
-    if len(names) + 2 < MAX_OFFERED and any(findable):  # For it, a find and the pager.
+    if len(names) + 2 < MAX_OFFERED and any(findable):  # The finder, a match, the pager.
         names += available(FINDER)
     return names
