@@ -126,6 +126,12 @@ def test_the_code_cannot_catch_a_limit(cluster, unique):
     assert len(cluster.model.seen(unique)) == 3
 
 
+def test_nor_can_it_catch_a_request_that_the_limit_cannot_pay_for(cluster, unique):
+    with pytest.raises(TaskFailed, match=r"cost limit of \$0.001.*the next request"):
+        cluster.run(unique, agent="endless", limits={"cost": 0.001, "seconds": 20})
+    assert not cluster.model.seen(unique)
+
+
 def test_questions_are_held_side_by_side(cluster):
     task = cluster.client.submit("go", agent="asks")
     size, count = cluster.holds(task, 2)

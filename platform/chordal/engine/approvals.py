@@ -1,6 +1,6 @@
 """Approvals: the ruling on each call, the hold that may follow, and the decision that ends it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -25,7 +25,7 @@ from chordal.core.errors import (
 from chordal.core.events import Called, JournalEvent, Returned
 from chordal.core.hold import EXPIRY, Decision, Hold, HoldFilter, Verdict
 from chordal.core.hook import Hook, Turn, overrides, returned
-from chordal.core.model import ModelReply
+from chordal.core.model import ModelReply, RequestedCall
 from chordal.core.permissions import UNRESTRICTED, Permissions
 from chordal.core.policy import Policy, Ruling
 from chordal.core.secrets import has_mark, task_secrets
@@ -80,6 +80,17 @@ def refuse(turn: Turn, step: str, why: str, invalid: bool = False) -> None:
     turn.add(Returned.of(Result.of(why, error=True), step).replace(invalid=invalid))
 
 
+def problem_with_call(
+    call: RequestedCall, reply: ModelReply, offered: Collection[str]
+) -> str | None:
+    """Say why a model's call can't run, if the reply itself shows that."""
+    if call.name not in offered:
+        return unknown("capability", call.name, offered)
+    if reply.finish == "truncated":
+        return "Your reply was cut off, so this call did not run. Send less at once."
+    return f"Invalid arguments: {call.problem}" if call.problem else None
+
+
 class CallRouter:
     def __init__(self, stores: Stores, policy: Policy) -> None:
         self._stores = stores
@@ -103,15 +114,9 @@ class CallRouter:
             name = definition.name if definition else call.name
             arguments = definition.coerced(call.arguments) if definition else call.arguments
             turn.add(Called(name, arguments, step=step))
-            routed: Route | str
-            if not definition:
-                routed = unknown("capability", call.name, offered)
-            elif reply.finish == "truncated":
-                routed = "Your reply was cut off, so this call did not run. Send less at once."
-            elif call.problem:
-                routed = f"Invalid arguments: {call.problem}"
-            else:
-                routed = self.route(turn, step, definition, arguments, used=used)
+            routed = problem_with_call(call, reply, offered) or self.route(
+                turn, step, offered[call.name], arguments, used=used
+            )
             if isinstance(routed, Route):
                 members.append(routed)
             else:
@@ -233,9 +238,9 @@ async def _apply(stores: Stores, hold: Hold, decision: Decision) -> Decision:
         if decision.missing:  # Unless someone has denied it meanwhile.
             return (await stores.hold(hold.id))[1] or decision
     then = await _consequence(stores, hold, decision)
-    stands = (then and await stores.ledger.decide(hold, decision, then)) or (
-        await stores.hold(hold.id)
-    )[1]
+    stands = await stores.ledger.decide(hold, decision, then) if then else None
+    if not stands:  # Another decision came first.
+        _, stands = await stores.hold(hold.id)
     assert stands, "a hold whose step is gone has a decision"
     return stands
 

@@ -21,7 +21,7 @@ from chordal.core import conversations, journal, recorded, steps
 from chordal.core.capability import Definition
 from chordal.core.code_agent import AgentCode
 from chordal.core.compaction import BYTES_PER_TOKEN
-from chordal.core.errors import Code, InvalidInput, TaskFailed, Unavailable, unknown
+from chordal.core.errors import ChordalError, Code, InvalidInput, TaskFailed, Unavailable, unknown
 from chordal.core.events import (
     Awaiting,
     Called,
@@ -43,7 +43,7 @@ from chordal.core.signals import Signals, timed_out
 from chordal.core.task_state import TaskState
 from chordal.core.transcript import CONVERSATION_TASKS
 from chordal.engine import signals
-from chordal.engine.approvals import MAX_CALLS, CallRouter, hold_route, spec_of
+from chordal.engine.approvals import MAX_CALLS, CallRouter, hold_route, problem_with_call, spec_of
 from chordal.engine.model_request import ModelChoice, ModelRequests, refuse_if_capped
 from chordal.engine.moves import Answer, Chord, Move, Wait
 from chordal.engine.replays import Execution, Replays, log_of
@@ -65,7 +65,7 @@ _QUESTION = Definition(name="ask_user", effect="read", idempotent=True)
 class _LimitReached(Exception):
     """Carries a failure past the agent's code, which doesn't get to catch it."""
 
-    def __init__(self, failure: TaskFailed) -> None:
+    def __init__(self, failure: ChordalError) -> None:
         self.failure = failure
 
 
@@ -264,12 +264,7 @@ class _CodeTurn:
             elif isinstance(work, steps.ReadConversation):
                 dumped = {"value": await self._conversation()}
             else:
-                async with self._model_room:
-                    if limit := self._turn.progress.exhausted:
-                        raise _LimitReached(limit.failure())
-                    is_own = isinstance(work, steps.Consult)
-                    reply = await (self._consult(work) if is_own else self._through_sdk(step, work))
-                dumped = {"value": from_json(to_json(reply))}
+                dumped = {"value": from_json(to_json(await self._ask_model(step)))}
         except (Unavailable, _LimitReached):
             raise
         except Exception as error:
@@ -284,6 +279,19 @@ class _CodeTurn:
         progress = self._turn.progress
         earlier = await self._stores.earlier(progress, "conversation", _HISTORY)
         return conversations.history_for_code(earlier, progress)
+
+    async def _ask_model(self, step: Step) -> Any:
+        try:
+            async with self._model_room:
+                if limit := self._turn.progress.exhausted:
+                    raise limit.failure()
+                if isinstance(step.work, steps.Consult):
+                    return await self._consult(step.work)
+                return await self._through_sdk(step, step.work)
+        except (TaskFailed, InvalidInput) as error:
+            if error.limit is not None or error.code in (Code.BUDGET, Code.NO_PRICE):
+                raise _LimitReached(error) from None
+            raise
 
     async def _consult(self, work: steps.Consult) -> dict[str, Any]:
         turn, progress, redact = self._turn, self._turn.progress, self._stores.ledger.secrets.redact
@@ -307,26 +315,17 @@ class _CodeTurn:
             return await self._send(request, counts=bool(work.tools))
 
         reply = await self._agents.choice.attempt(turn, work.model or progress.model, ask)
-        try:
-            refuse_if_capped(reply)
-        except TaskFailed as error:
-            raise _LimitReached(error) from None
+        refuse_if_capped(reply)
         calls = []
         for call in reply.calls:
-            if call.name not in offered:
-                calls.append({"problem": unknown("capability", call.name, offered)})
-            elif reply.finish == "truncated":
-                calls.append({"problem": "Your reply was cut off, so this call did not run."})
-            elif call.problem:
-                calls.append({"problem": f"Invalid arguments: {call.problem}"})
-            else:
-                calls.append({"name": offered[call.name].name})
+            problem = problem_with_call(call, reply, offered)
+            calls.append({"problem": problem} if problem else {"name": offered[call.name].name})
         return {"parts": reply.message.dump(), "calls": calls, "finish": reply.finish}
 
     async def _through_sdk(self, step: Step, work: steps.SdkRequest) -> Any:
         sdk = _SdkModel(step, work, self._agents.entries, self._turn.progress)
         if not await sdk.find_price() and is_cost_limited(self._turn):
-            raise _LimitReached(TaskFailed(unpriced(work.model), code=Code.NO_PRICE))
+            raise TaskFailed(unpriced(work.model), code=Code.NO_PRICE)
         request = ModelRequest(work.model, (), stream=self._turn.progress.task.request.stream)
         await self._send(request, counts=True, sender=sdk)
         return sdk.value
