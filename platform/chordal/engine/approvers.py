@@ -7,7 +7,6 @@ from typing import Any
 
 from chordal import wrapping
 from chordal.concurrency import in_thread, settled
-from chordal.core import journal
 from chordal.core.call import Call
 from chordal.core.errors import Forbidden, InvalidInput
 from chordal.core.events import Endorsed
@@ -15,6 +14,7 @@ from chordal.core.hold import Decision, Hold
 from chordal.core.policy import Policy
 from chordal.core.task import Scope
 from chordal.engine.hooks import UserCode
+from chordal.engine.lifecycle import call_in
 from chordal.engine.stores import Stores
 from chordal.process import exit_if_forked
 
@@ -50,15 +50,7 @@ class HoldOpener:
         """
         assert hold.approvers_from
         wrapping.scope.set(scope)
-        call = Call(
-            id=journal.step_id(scope.id, hold.step),
-            task_id=scope.id,
-            capability=hold.capability or "",
-            tenant=scope.tenant,
-            context=scope.context,
-            user=scope.user,
-            metadata=scope.metadata,
-        )
+        call = call_in(scope, hold.step, hold.capability or "")
         try:
             function = await in_thread(self._code.find, hold.approvers_from)
             async with asyncio.timeout(FUNCTION_SECONDS):

@@ -37,6 +37,8 @@ from chordal.ledger.records import Claim
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+START_CHARS = 2000
+"""What is kept of a result if the journal is half full, or the file store refuses the result."""
 _writers = BoundedSemaphore(4)
 """Each long result that is being stored takes a few MB, and a turn may have hundreds."""
 
@@ -136,7 +138,7 @@ class CallFiles:
                 whole = self.keep(File(result.content, name, "text/plain"))
         except ChordalError as error:
             logger.error("Can't keep the result of call %s: %s", self._step, error)
-            start = self._start(result.content, 2000)
+            start = self._start(result.content, START_CHARS)
             return Result.undelivered(f"could not be kept. {error}", repeatable, start)
         start = self._start(result.content, chars)
         return replace(result, content=start, whole=whole, length=len(result.content))

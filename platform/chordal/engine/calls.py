@@ -19,7 +19,7 @@ from pydantic_core import to_json
 
 from chordal import concurrency, wrapping
 from chordal.concurrency import call_user_code, in_thread, settled, user_code
-from chordal.core import journal, marks
+from chordal.core import marks
 from chordal.core.approval import Moved, Stage, joined
 from chordal.core.blast_radius import Review
 from chordal.core.call import MAX_RESULT_CHARS, Call, CallSpec, Later, Question, Result, Signal
@@ -45,7 +45,7 @@ from chordal.core.task import State, Subtask
 from chordal.core.transcript import PAGE_CHARS
 from chordal.engine import lifecycle, rollback, signals, subtasks
 from chordal.engine.approvals import CallReviewer, HeldCall, hold_route, permissions_of
-from chordal.engine.call_files import CallFiles
+from chordal.engine.call_files import START_CHARS, CallFiles
 from chordal.engine.call_limits import CallLimits, OverTotal, Pass
 from chordal.engine.marks import of_stopped_subtask
 from chordal.engine.moves import Wait
@@ -58,8 +58,6 @@ from chordal.plugin import Setup
 from chordal.process import exit_if_forked
 
 MAX_TRACEBACK_CHARS = 20_000
-START_CHARS = 2000
-"""What the journal keeps of a result once it is half full."""
 _INTERRUPTIONS = re.compile("Timeout|TimeLimit|Connection|Disconnect|Network|Transport")
 logger = logging.getLogger(__name__)
 
@@ -126,7 +124,7 @@ class Calls:
         attempt = Attempt(claim, spec, call, files, started=spec.state is not None)
         start = time.monotonic()
         try:
-            ending = await in_thread(self._attempt_as_one, attempt)
+            ending = await in_thread(self._attempt_in_session, attempt)
         finally:
             self._running.remove(claim)
         if attempt.passed:
@@ -196,8 +194,8 @@ class Calls:
             name = next((event.capability for event in own if isinstance(event, Called)), "")
             states = [event.state for event in own if isinstance(event, Waiting)]
             if states and (found := capabilities.get(name)) and found.cancel:
-                call = Call(journal.step_id(task_id, step), task_id, name, state=states[-1])
-                wrapping.scope.set(lifecycle.scope_of(progress.task))
+                wrapping.scope.set(scope := lifecycle.scope_of(progress.task))
+                call = lifecycle.call_in(scope, step, name, state=states[-1])
                 await user_code(found.cancel, call)
         except Exception as error:
             logger.warning("Can't cancel the work of call %s of task %s: %s", step, task_id, error)
@@ -206,14 +204,10 @@ class Calls:
         self, claim: Claim, spec: CallSpec, stopped: threading.Event, files: CallFiles
     ) -> Call:
         scope, stores = claim.scope, self._stores
-        return Call(
-            id=journal.step_id(scope.id, claim.step),
-            task_id=scope.id,
-            capability=spec.capability,
-            tenant=scope.tenant,
-            context=scope.context,
-            user=scope.user,
-            metadata=scope.metadata,
+        return lifecycle.call_in(
+            scope,
+            claim.step,
+            spec.capability,
             secrets=scope.secrets,
             approved_by=spec.approval.by,
             state=spec.state,
@@ -235,7 +229,7 @@ class Calls:
         event = typed(Event(type, claim.step, data))
         concurrency.run(self._stores.ledger.note(claim.scope.id, event))
 
-    def _attempt_as_one(self, attempt: Attempt) -> Result | Onward | None:
+    def _attempt_in_session(self, attempt: Attempt) -> Result | Onward | None:
         """Run the call and its hooks in one database session.
 
         The worker's concurrency is what limits the number of such sessions.
@@ -406,8 +400,7 @@ class Calls:
         except Moved as moved:
             return moved
         except CallError as error:
-            attempt.facts["invalid"] = isinstance(error, InvalidArguments)
-            return replace(Result.of(str(error), error=True), certain=True)
+            return replace(_failure(attempt, error), certain=True)
         except Interrupted:
             raise
         except BaseException as error:

@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from chordal.concurrency import in_thread
+from chordal.core import journal
 from chordal.core.agent import DEFAULT_AGENT, Agent, own_hooks
+from chordal.core.call import Call
 from chordal.core.catalog import Catalog, checked, team_of
 from chordal.core.errors import Code, IdInUse, InvalidInput, NotFound, Unavailable
 from chordal.core.events import Finished, JournalEvent, Spent, Submitted, Unanswered
@@ -71,6 +73,20 @@ def scope_of(task: Task, root_id: str | None = None, trace: dict[str, str] | Non
         metadata=task.request.metadata,
         priority=task.request.priority,
         secrets=task.request.secrets,
+    )
+
+
+def call_in(scope: Scope, step: str, capability: str, **fields: Any) -> Call:
+    """Make the `Call` that tells the user's code about a step and its task."""
+    return Call(
+        id=journal.step_id(scope.id, step),
+        task_id=scope.id,
+        capability=capability,
+        tenant=scope.tenant,
+        context=scope.context,
+        user=scope.user,
+        metadata=scope.metadata,
+        **fields,
     )
 
 

@@ -1,8 +1,4 @@
-"""The steps that a worker runs, and what becomes of one that is lost or misses its deadline.
-
-A failover can undo a step's ending, and an error can prevent it. The worker's lease goes on, so
-nobody else would look at such a step before its deadline.
-"""
+"""The steps that a worker runs, and what becomes of one that is lost or misses its deadline."""
 
 import asyncio
 import logging
@@ -89,6 +85,12 @@ QUIET_SECONDS = 30
 
 
 class Strays:
+    """Finds the steps that a worker has claimed and is not running.
+
+    A failover can undo a step's ending, and an error can prevent it. The worker's lease goes on,
+    so nobody else would look at such a step before its deadline.
+    """
+
     def __init__(
         self,
         ledger: Ledger,
@@ -107,9 +109,9 @@ class Strays:
         self._breaks, self._looked = ledger.breaks, time.monotonic()
 
     async def look(self, now: bool = False) -> None:
-        """Recover the steps that this worker has claimed and is not running.
+        """Recover such steps.
 
-        A step must be found so twice, since it is also not running just before and after it runs.
+        A step must be found twice, since it is also not running just before and after it runs.
         """
         breaks, start = self._ledger.breaks, time.monotonic()
         quiet = breaks == self._breaks and start - self._looked < QUIET_SECONDS
@@ -187,7 +189,6 @@ async def recover(stores: Stores, policy: Policy, cause: Lapse, subject: str) ->
         if await lifecycle.finish(stores, task_id, ending, [], claim, afterwards=afterwards):
             return
     await stores.ledger.requeue(claim, replace(route, losses=earlier + 1), events)
-    return
 
 
 async def interrupt(
