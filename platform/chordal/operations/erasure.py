@@ -23,8 +23,8 @@ BATCH = 500
 WORKER_SECONDS = 30
 """How long `forget` waits for the capability workers."""
 _ERASED = "The task was cancelled and erased."
-_HOLD_IDS = re.compile(rb'"(?:id": ?"|hold_id": ?"|Hold )([0-9a-f]{12})\b')
-"""As the admin tasks' results and errors name them."""
+_HOLD_IDS = re.compile(rb"\b[0-9a-f]{12}\b")
+"""Finds what may be a hold's id in the result or the error of an admin task."""
 
 
 class Forgotten(Record):
@@ -144,9 +144,8 @@ class ErasureFollower:
         self._position = 0.0
 
     async def catch_up(self) -> None:
-        await self._plugins.register(
-            self._states
-        )  # Each time, since Redis may have come back empty.
+        # Each time, since Redis may have come back empty.
+        await self._plugins.register(self._states)
         for erasure in await self._plugins.erasures(self._position):
             for erase in self._erasers:
                 await in_thread(erase, erasure)
