@@ -1,15 +1,17 @@
 import json
 import os
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from redis import Redis
 
-from chordal import Call, CallError, Project, Result, Settings, Setup
+from chordal import Call, CallError, Project, Result, Settings, Setup, Unavailable
 from chordal_capabilities import files, undo
 from chordal_capabilities.sandbox import Sandbox
 from chordal_capabilities.workspace import Workspace, checkpoints
 from chordal_capabilities.workspace.checkpoints import Work
+from chordal_workers.testing.cluster import until
 
 
 @pytest.fixture
@@ -113,3 +115,49 @@ def test_a_tenants_change_to_the_projects_workspace_is_undone_there(setup):
     call = Call(task_id="undoing", tenant="acme", context={"undo": ["a"]}, approved_by="ops")
     assert setup.capabilities["undo_task"].run(call, {"tasks": ["a"]}).content == "Removed made"
     assert not (setup.settings.workspace / "made").exists()
+
+
+def test_a_files_lock_stops_only_that_files_writes_and_whoever_needs_the_whole_workspace(
+    setup, monkeypatch
+):
+    class Unshared(dict):
+        """Each thread then polls Redis, as if it were on a worker of its own."""
+
+        def setdefault(self, _, lock):
+            return lock
+
+    def blocked(action):
+        (call := Call(task_id="b")).stopped.set()  # It gives up where it would wait.
+        try:
+            action(call)
+        except CallError as error:
+            assert "stopped before it wrote" in str(error)
+            return True
+        return False
+
+    def writing(path, content=b""):
+        return lambda call: workspace.write(call, path, content)
+
+    monkeypatch.setattr(checkpoints, "_thread_locks", Unshared())
+    workspace, holder = Workspace(setup), Call(task_id="a")
+    with ThreadPoolExecutor() as threads, workspace.checkpoints.lock(holder, "held"):
+        assert blocked(writing("held")) and blocked(writing("HELD"))
+        assert blocked(writing("new/file")) and blocked(writing("other", lambda: b""))
+        assert not blocked(writing("other"))
+        waiting = threads.submit(writing("new/file"), holder)
+        until(lambda: blocked(writing("other")))  # Later writes queue behind it.
+        assert not waiting.done()
+    waiting.result()
+    assert not blocked(writing("held"))
+
+
+def test_the_lock_of_a_lost_worker_runs_out_and_cannot_be_renewed(setup):
+    workspace = Workspace(setup)
+    with workspace.checkpoints.lock(Call(task_id="a")) as lease:
+        lease.renew()
+        with Redis.from_url(setup.settings.redis_url) as redis:
+            (key,) = redis.keys("*locks*")
+            redis.zincrby(key, -checkpoints.LOCK_SECONDS - 1, redis.zrange(key, 0, 0)[0])
+        write(setup, "b", "file")
+        with pytest.raises(Unavailable, match="ran out"):
+            lease.renew()

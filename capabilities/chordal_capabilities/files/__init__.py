@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import chain
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -63,24 +63,18 @@ def _reading(workspace: Workspace) -> list[object]:
 
 
 def _writing(workspace: Workspace) -> list[object]:
-    def ask(call: Call, path: str, content: str) -> str | None:
+    def ask(call: Call, path: str, **_: object) -> str | None:
         own = workspace.of(call)
         target = own.writable(path)
         if target.exists() and target.stat().st_size > MAX_KEPT_BYTES:
             return f"{path} is too large for a checkpoint, so this could not be undone"
         return own.protection(path, target)
 
-    def preview(call: Call, path: str, content: str) -> str:
-        return diff(workspace.of(call), path, content)
+    def preview_write(call: Call, path: str, content: str) -> str:
+        own = workspace.of(call)
+        return diff(own, path, in_file_conventions(own, path, own.writable(path), content))
 
-    def whole(call: Call, path: str, content: str) -> str:
-        return in_file_conventions(workspace.of(call), path, content)
-
-    @capability(
-        effect="write",
-        ask=ask,
-        preview=lambda call, path, content: preview(call, path, whole(call, path, content)),
-    )
+    @capability(effect="write", ask=ask, preview=preview_write)
     def write_file(path: str, content: str, call: Call) -> str:
         """Write text to a file: create and save a new file, or overwrite an existing one.
 
@@ -88,19 +82,23 @@ def _writing(workspace: Workspace) -> list[object]:
             path: The file's path in the workspace.
             content: The whole new text of the file.
         """
-        text = whole(call, path, content)
-        workspace.of(call).write(call, path, data := text.encode())
+        own = workspace.of(call)
+        text = in_file_conventions(own, path, target := own.writable(path), content)
+        own.write(call, path, data := text.encode(), target)
         kept = "" if text == content else " The file keeps its line endings and byte order mark."
         return f"Wrote {len(data):,} bytes to {path}.{kept}"
 
     def after(call: Call, path: str, old_text: str, new_text: str, replace_all: bool) -> str:
         return edited(workspace.of(call), path, old_text, new_text, replace_all)
 
-    @capability(
-        effect="write",
-        ask=lambda call, path, **edit: ask(call, path, after(call, path, **edit)),
-        preview=lambda call, path, **edit: preview(call, path, after(call, path, **edit)),
-    )
+    def ask_edit(call: Call, path: str, **edit: Any) -> str | None:
+        after(call, path, **edit)  # Raises if the edit can't be made, so that nobody is asked.
+        return ask(call, path)
+
+    def preview_edit(call: Call, path: str, **edit: Any) -> str:
+        return diff(workspace.of(call), path, after(call, path, **edit))
+
+    @capability(effect="write", ask=ask_edit, preview=preview_edit)
     def edit_file(
         path: str, old_text: str, new_text: str, call: Call, replace_all: bool = False
     ) -> str:

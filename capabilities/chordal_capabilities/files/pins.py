@@ -44,8 +44,10 @@ class Pins(Hook):
         return workspace.name(workspace.resolve(path))
 
     def _refresh(self, call: Call) -> None:
-        """Looks again after each note: a parallel call may have written the file meanwhile, and
-        its newer note may have come first."""
+        """Show the current text of each pinned file that has changed.
+
+        It checks again afterwards, since a parallel call may have noted a newer text first.
+        """
         for _ in range(_LOOKS):
             pins = _pins(call)
             texts = {name: self._current(call, name) if pins[name][0] else "" for name in pins}
@@ -85,8 +87,10 @@ def _digest(text: str) -> str:
 
 
 def _pins(call: Call) -> dict[str, tuple[bool, str]]:
-    """By name: whether it is still pinned, and the digest of what is shown. A refresh that
-    crosses an unpin doesn't pin the file again."""
+    """Return, by file name, whether it is still pinned and the digest of the text shown.
+
+    A refresh that races with an unpin doesn't pin the file again.
+    """
     pins: dict[str, tuple[bool, str]] = {}
     for event in call.journal():
         if event.type == "context" and (data := event.data)["key"].startswith(_KEY):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from chordal import Call, CallError
-from chordal_capabilities.workspace import Workspace, explained
+from chordal_capabilities.workspace import Workspace
 from chordal_capabilities.workspace.names import not_text, quoted
 
 MAX_CHOICES = 1000
@@ -26,7 +26,7 @@ class _Rule(NamedTuple):
     """A line of an ignore file, or a glob, which has the same form."""
 
     depth: int
-    """Of the folder where it starts."""
+    """How many parts the path of the rule's folder has."""
     names: list[str]
     negated: bool
     folders_only: bool
@@ -82,7 +82,7 @@ def _ignores(workspace: Workspace, folder: Path) -> Iterator[_Rule]:
 
 
 def walk(workspace: Workspace, call: Call, top: Path, glob: str | None) -> Iterator[Path]:
-    """Hidden ones too."""
+    """Yield the files that ripgrep would list, for a worker without it. Some may be hidden."""
     globs = [_rule(top, each) for one in _spellings(glob) for each in _choices(one)] if glob else []
     wanting = any(not each.negated for each in globs)
     above = [folder for folder in reversed(top.parents) if folder.is_relative_to(workspace.root)]
@@ -110,34 +110,37 @@ def walk(workspace: Workspace, call: Call, top: Path, glob: str | None) -> Itera
 
 MAX_PATTERN = 10_000
 # Its messages could name a hidden file, or quote one that an ignore file links to.
-_OPTIONS = "--no-config --null --hidden --no-messages --no-ignore-messages --no-ignore-global"
-_OPTIONS += " --no-require-git --color=never"
+_OPTIONS = (
+    "--no-config --null --hidden --no-messages --no-ignore-messages --no-ignore-global "
+    "--no-require-git --color=never"
+)
 
 
 class Ripgrep:
-    """For one call, in one folder or file."""
+    """Runs ripgrep for one call, in one folder or file."""
 
     def __init__(self, workspace: Workspace, call: Call, path: str) -> None:
         self._workspace = workspace
         self._call = call
-        target = workspace.resolve(path)
-        with explained(path):
-            target.stat()
+        target = workspace.existing(path)
         self.folder, self._start = target, "."
         if not target.is_dir():
-            with workspace.open(path) as file:
+            with workspace.open(path, target) as file:
                 if b"\0" in file.read(8192):
                     raise CallError(not_text(path))
             self.folder, self._start = target.parent, f"./{target.name}"
 
     def walk(self, *options: str, glob: str | None = None) -> bytes:
-        """Over all that isn't ignored. Names in the output start with `./`."""
+        """Run ripgrep on all files that aren't ignored. Names in the output start with `./`."""
         globs = [f"--glob={each}" for each in _spellings(glob)] if glob else []
         return self.run(*options, *globs, "--glob=!.git", "--", self._start)
 
     def files(self, *options: str, glob: str | None = None) -> Iterator[Path]:
-        """In order of name. The options must make it print only names, and may only save the
-        caller work: without ripgrep they are not applied."""
+        """Yield the visible files, by name.
+
+        The options must make ripgrep print only names. They are ignored without ripgrep, so the
+        caller must filter the files too.
+        """
         if not shutil.which("rg"):
             found: Iterable[Path] = [self.folder / self._start]
             if self._start == ".":
@@ -146,7 +149,7 @@ class Ripgrep:
         return self.visible(self.walk(*options, glob=glob).split(b"\0")[:-1])
 
     def visible(self, names: Iterable[bytes]) -> Iterator[Path]:
-        """Checked one by one as they are taken, so that a page costs only its own files."""
+        """Sort the names and skip hidden ones, lazily, so that a page checks only its own."""
         return self._workspace.visible(self.folder / os.fsdecode(name) for name in sorted(names))
 
     def run(self, *arguments: str) -> bytes:

@@ -25,7 +25,7 @@ _MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf")
 
 
 def read_media(workspace: Workspace, path: str) -> File | None:
-    """None unless both its name and its content are those of an image or a PDF."""
+    """Return the file if both its name and its content are those of an image or a PDF."""
     if not path.lower().endswith(_MEDIA):
         return None
     with workspace.open(path) as stream:
@@ -62,7 +62,7 @@ def read_lines(workspace: Workspace, path: str, start: int, end: int | None) -> 
 
 
 def _lines(file: TextIOWrapper, path: str) -> Iterator[str]:
-    """Of a very long line, only enough to tell that it is too long."""
+    """Yield the lines. A very long one is cut just past the limit."""
     last = "\n"
     refusal = CallError(not_text(f"{path} ({os.fstat(file.fileno()).st_size:,} bytes)"))
     try:
@@ -93,10 +93,10 @@ def listing(workspace: Workspace, path: str) -> str:
 _BREAK = re.compile(r"\r\n|\r|\n")
 
 
-def in_file_conventions(workspace: Workspace, path: str, content: str) -> str:
+def in_file_conventions(workspace: Workspace, path: str, target: Path, content: str) -> str:
     """The new text of a whole file, with the old one's byte order mark, and with CRLF if each of
     its lines ended so. A model can't be relied on to write either back."""
-    if not (content and (target := workspace.writable(path)).exists()):
+    if not (content and target.exists()):
         return content
     with workspace.open(path, target) as file:
         old = file.read(MAX_KEPT_BYTES)
@@ -168,7 +168,7 @@ def diff(workspace: Workspace, path: str, content: str) -> str:
     name = workspace.name(target)
     before, old = "/dev/null", b""
     if target.exists():
-        with workspace.open(path) as file:
+        with workspace.open(path, target) as file:
             before, old = f"a/{name}", file.read(MAX_COMPARED_BYTES + 1)
         if old == content.encode():
             return f"{name} would not change."
@@ -189,7 +189,10 @@ def diff(workspace: Workspace, path: str, content: str) -> str:
 
 
 def _version(file: Path) -> str:
-    """An approval is bound to its preview, so one that leaves text out must show any change."""
+    """Say when a file last changed.
+
+    An approval is bound to its preview, so a preview that is cut must still change with the file.
+    """
     changed = datetime.fromtimestamp(file.stat().st_ctime, UTC)
     return f"The file last changed at {changed:%F %T.%f} UTC."
 

@@ -10,9 +10,9 @@ import yaml
 
 from chordal import Call, Document, InvalidInput
 from chordal_capabilities.fleet import repositories
-from chordal_capabilities.fleet.repositories import Entry, Registry, Status, survey
+from chordal_capabilities.fleet.repositories import Entry, FleetError, Registry, Status, survey
 from chordal_capabilities.sandbox import Sandbox
-from chordal_capabilities.workspace.versions import replace
+from chordal_capabilities.workspace.versions import replace_file
 
 MAX_DEPTH = 4
 Entries = dict[str, dict[str, Any]]
@@ -21,7 +21,7 @@ Entries = dict[str, dict[str, Any]]
 def discover(folder: Path, registry: Registry, sandbox: Sandbox) -> tuple[Entries, dict[str, str]]:
     """Entries for the repositories that are new, and why any others can't be read."""
     if not folder.is_dir():
-        raise InvalidInput(f"{folder} is not a folder.")
+        raise FleetError(f"{folder} is not a folder.")
     paths, known = dict(registry.paths), {*registry.paths.values()}
     for top in _tops(folder.resolve(), MAX_DEPTH):
         if top not in known:
@@ -73,7 +73,7 @@ def _branch_model(state: Status) -> str | None:
 
 
 def register(file: Path, entries: Entries) -> None:
-    """Only adds text, and only if the file then says what it did before, and this."""
+    """Add entries to the project file. It only inserts text, and checks that the rest is kept."""
     file = file.resolve()
     lines = [
         yaml.safe_dump(
@@ -93,21 +93,19 @@ def register(file: Path, entries: Entries) -> None:
     if not fits:
         problem = f"{file} can't be extended as it is written. Add these under `fleet:` yourself:"
         raise InvalidInput("\n  ".join([problem, *lines]))
-    folder = os.open(file.parent, os.O_DIRECTORY)
-    try:
-        replace(folder, file.name, new.encode())
-    finally:
-        os.close(folder)
+    replace_file(file, new.encode())
 
 
 def _extended(text: str, lines: list[str]) -> str:
     end = "\r\n" if "\r\n" in text else "\n"
-    text += end * (not text.endswith("\n") and bool(text))
+    if text and not text.endswith("\n"):
+        text += end
     root = yaml.compose(text, yaml.SafeLoader)
     sections = root.value if isinstance(root, yaml.MappingNode) else []
     section = next((value for key, value in sections if key.value == "fleet"), None)
     if section is None:
-        return text + end * bool(text) + end.join(["fleet:", *(f"  {line}" for line in lines), ""])
+        gap = end if text else ""
+        return text + gap + end.join(["fleet:", *(f"  {line}" for line in lines), ""])
     if isinstance(section, yaml.MappingNode) and section.flow_style:
         at = section.start_mark.index + 1
         return text[:at] + "".join(f"{end}  {line}," for line in lines) + f"{end}  " + text[at:]

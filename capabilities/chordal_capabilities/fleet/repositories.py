@@ -112,6 +112,10 @@ class Entry(Record):
     """What its dependents' manifests call it, if not by its name."""
 
 
+class FleetError(InvalidInput, CallError):
+    """A wrong request. A command exits as for bad input, and a call fails with the message."""
+
+
 class Registry:
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -133,11 +137,11 @@ class Registry:
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self.entries:
-            raise InvalidInput(unknown("repository", name, self.entries))
+            raise FleetError(unknown("repository", name, self.entries))
         return self.entries[name]
 
     def chosen(self, names: Iterable[str] | None) -> list[str]:
-        """These, checked, or else all."""
+        """Return the names, or all if none is given. Raises for an unknown name."""
         return [name for name in dict.fromkeys(names or self.entries) if self[name]]
 
     def upstream(self, name: str) -> list[str]:
@@ -149,7 +153,7 @@ class Registry:
         return self.order(_reached(self.chosen([name])[0], self.dependents.__getitem__))
 
     def order(self, names: Iterable[str] | None = None) -> list[str]:
-        """Each after those that it depends on. Raises `InvalidInput` for a cycle among them."""
+        """Each after those that it depends on. Raises `FleetError` for a cycle among them."""
         among = dict.fromkeys(self.entries if names is None else names)
         needs = {name: [n for n in self[name].depends_on if n in among] for name in among}
         try:
@@ -157,7 +161,7 @@ class Registry:
         except CycleError as error:
             cycle = error.args[1][::-1]
             where = self.project.where("fleet", cycle[0], "depends_on")
-            raise InvalidInput(f"{where}: a cycle: {' -> '.join(cycle)}.") from None
+            raise FleetError(f"{where}: a cycle: {' -> '.join(cycle)}.") from None
 
     def graph(self, name: str | None = None) -> dict[str, Any]:
         order = self.order([name, *self.affected(name)] if name else None)
@@ -187,7 +191,7 @@ class Registry:
 
 
 def _reached(start: str, neighbours: Callable[[str], Iterable[str]]) -> list[str]:
-    """It includes the start only if that is on a cycle."""
+    """List all that can be reached from the start. That includes it only on a cycle."""
     found: dict[str, None] = {}
     queue = [start]
     for name in queue:
@@ -243,13 +247,13 @@ class Status(Record):
         return self.branches[branch].commit
 
     def remote(self) -> str:
-        """For people to read."""
+        """Return the remote's address without its login."""
         if not self.url:
             raise CallError(f"{self.name} has no remote to push to. Add one, or set its `remote`.")
         return re.sub(r"(?<=://)[^/]*@", "", self.url)
 
     def summary(self) -> dict[str, Any]:
-        """Short enough to show a model a whole fleet."""
+        """Return the status with its lists cut, so that a model can be shown a whole fleet."""
         facts = self.model_dump(mode="json", exclude_none=True)
         return facts | {"branches": [*self.branches][:50], "tags": self.tags[:5]}
 

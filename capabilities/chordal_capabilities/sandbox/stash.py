@@ -19,7 +19,7 @@ from typing import IO
 from chordal import Call, CallError, Settings
 from chordal_capabilities.sandbox.guard import Fence, set_aside
 from chordal_capabilities.workspace import Workspace, tenants
-from chordal_capabilities.workspace.versions import digest_of, replace
+from chordal_capabilities.workspace.versions import digest_of, replace_file
 
 WAIT_SECONDS = 60
 _DRAFT = ".chordal-stash.tmp"
@@ -118,11 +118,7 @@ class Stash:
 
     def _stash(self, paths: list[Path]) -> None:
         names = [str(path.relative_to(self._root)) for path in paths]
-        folder = os.open(self._folder, os.O_DIRECTORY)
-        try:
-            replace(folder, self._manifest.name, json.dumps(names).encode())
-        finally:
-            os.close(folder)
+        replace_file(self._manifest, json.dumps(names).encode())
         for number, path in enumerate(paths):
             try:
                 self._move(path, self._slot(number), may_copy=self._may_copy(path))
@@ -135,8 +131,10 @@ class Stash:
                 ) from None
 
     def _may_copy(self, path: Path) -> bool:
-        """A home on another disk may be gone after a crash. And a file that is hidden as a hard
-        link would no longer be one."""
+        """Whether a path may be stashed on another disk.
+
+        The default folder may be gone after a crash, and a copy would break a hard link.
+        """
         is_hard_link = path.is_file() and path.stat().st_nlink > 1
         return bool(self._settings.tenant_workspaces) and not is_hard_link
 
@@ -180,7 +178,7 @@ class Stash:
 
     @staticmethod
     def _move(source: Path, target: Path, may_copy: bool = True) -> None:
-        """At every moment, one of the two is whole and on disk."""
+        """Move a path, also between disks. The source or the target is whole at every moment."""
         try:
             source.rename(target)
             return

@@ -1,7 +1,7 @@
 """A checkpoint around each sandboxed command, from the worker's own copy of the workspace.
 
-It is filled once, and from then on follows the changes. It lives in a temporary SQLite database,
-which has no name on the disk and goes with the process.
+The copy is filled once, and from then on follows the changes. It lives in a temporary SQLite
+database, which has no name on the disk and goes with the process.
 """
 
 import os
@@ -34,7 +34,7 @@ from chordal_capabilities.workspace.versions import (
 
 MAX_BYTES = 256_000_000
 _LEAST_BYTES = 2000
-"""What a file counts for at least, which bounds their number too."""
+"""A smaller file counts as this much, which also limits the number of files."""
 _INSTALLED = ("/node_modules/", "/site-packages/")
 
 
@@ -187,12 +187,15 @@ def _earlier(entry: Entry, content: bytes | None) -> Version:
 def _attributed(
     files: Sequence[Changed], others: Sequence[Work], task: str, by_git: bool
 ) -> Iterator[Changed]:
-    """The kernel says what changed while the command ran, but not who changed it."""
+    """Leave out the changes that writes made, and mark those that another task may have made.
+
+    The kernel says what changed while the command ran, but not who changed it.
+    """
     written = {pair for work in others for pair in (work.wrote or {}).items()}
     foreign = [work.wrote for work in others if work.task != task]
     touched = {path for wrote in foreign for path in wrote or ()}
     for file in files:
         if file.mark in written:
             continue
-        doubt = None in foreign or file.mark[0] in touched
-        yield file._replace(problem=file.problem or (BY_GIT if by_git else IN_DOUBT * doubt))
+        doubt = IN_DOUBT if None in foreign or file.mark[0] in touched else ""
+        yield file._replace(problem=file.problem or (BY_GIT if by_git else doubt))

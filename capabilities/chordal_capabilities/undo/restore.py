@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from chordal import Call, CallError
 from chordal_capabilities.workspace import Workspace
-from chordal_capabilities.workspace.checkpoints import MAX_CHANGE_BYTES, Changed, Checkpoint
+from chordal_capabilities.workspace.checkpoints import MAX_CHANGE_BYTES, Changed, Checkpoint, Lease
 from chordal_capabilities.workspace.names import quoted
 from chordal_capabilities.workspace.versions import Version, look, replace, same
 
@@ -51,7 +51,7 @@ class Reversal:
 
 
 def standing(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Those that the task has not gone back behind."""
+    """Return the checkpoints whose changes the task has not undone."""
     kept: list[Checkpoint] = []
     for checkpoint in checkpoints:
         ids = [each.id for each in kept] if checkpoint.undoes else []
@@ -69,7 +69,7 @@ def reverse(
     look: Callable[[str], Version | None],
     has_copy: Callable[[str, str], bool],
 ) -> Reversal:
-    """It depends on nothing but the files, so an undo that was cut short can simply be repeated."""
+    """Plan an undo from the files as they are now, so one that was cut short can be repeated."""
     reversal = Reversal(unknown=[*unknown])
     histories: dict[str, list[tuple[Changed, str]]] = {}
     for checkpoint in checkpoints:
@@ -148,7 +148,7 @@ class Restorer:
         return reverse(checkpoints, unknown, version, self._store.has_copy)
 
     def protection(self, reversal: Reversal) -> str | None:
-        """Why it needs approval, if it does."""
+        """Return why an undo needs approval, if it does."""
         for move in reversal.moves:
             # A link is put back or removed, and not followed.
             linked = move.now and move.now.kind == "link"
@@ -167,23 +167,22 @@ class Restorer:
         unknown: Sequence[str] = (),
         undoes: str | None = None,
     ) -> Reversal:
-        """It is a change like any other, with a checkpoint of its own."""
-        with self._store.alone(call) as renew:
-            tick = _each_second(renew)
+        """Undo the changes. The undo gets a checkpoint too, so it can be undone in turn."""
+        with self._store.lock(call) as lease:
+            tick = _each_second(lease.renew)
             reversal = self.plan(checkpoints, unknown, tick)
             if not call.approved_by and (reason := self.protection(reversal)):
                 raise CallError(f"Nothing was undone: {reason}, and nobody approved this call.")
             if not (reversal.moves or (undoes and reversal.whole)):
                 return reversal
-            self._record(call, reversal.moves, undoes, tick)
+            self._record(lease, call, reversal.moves, undoes, tick)
             failed = self._apply(reversal.moves, tick)
         reversal.left |= failed
         reversal.moves = [move for move in reversal.moves if move.path not in failed]
         return reversal
 
     def _apply(self, moves: list[Move], tick: Callable[[], None]) -> dict[str, str]:
-        """What goes, from the inside out; then what comes back, from the outside in. Returns the
-        paths that failed, and why."""
+        """Remove paths deepest first, then restore from the top down. Return why any failed."""
         steps = [(self._clear, move) for move in reversed(moves) if _in_the_way(move)]
         steps += [(self._put, move) for move in moves if move.to]
         failed: dict[str, str] = {}
@@ -194,7 +193,12 @@ class Restorer:
         return failed
 
     def _record(
-        self, call: Call, moves: list[Move], undoes: str | None, tick: Callable[[], None]
+        self,
+        lease: Lease,
+        call: Call,
+        moves: list[Move],
+        undoes: str | None,
+        tick: Callable[[], None],
     ) -> None:
         copies, room = {}, 4 * MAX_CHANGE_BYTES
         for move in moves:
@@ -206,7 +210,7 @@ class Restorer:
         files = [Changed(move.path, move.now, move.to) for move in moves]
         # Making no room, which could drop the very copies that are about to be put back.
         checkpoint = self._store.new(call, files=files, undoes=undoes)
-        self._store.record_write(checkpoint, copies, make_room=False)
+        self._store.record_write(lease, checkpoint, copies, make_room=False)
 
     def _look(self, path: str) -> tuple[Version | None, bytes | None]:
         target = self._workspace.root / path

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,7 +15,7 @@ from platformdirs import user_state_path
 
 from chordal import Call, CallError, Setup
 from chordal_capabilities.workspace import tenants
-from chordal_capabilities.workspace.checkpoints import Changed, Checkpoints
+from chordal_capabilities.workspace.checkpoints import Changed, Checkpoints, Lease
 from chordal_capabilities.workspace.names import as_on_disk, lookalike
 from chordal_capabilities.workspace.rules import (
     HIDDEN_NAME,
@@ -66,7 +66,7 @@ class Workspace:
         if "\0" in path or len(path) > _MAX_PATH:
             raise CallError(f"A path has at most {_MAX_PATH} characters, and no NUL.")
         spelled = as_on_disk(self.root, path)
-        target = real(self.root / spelled)
+        target = self._real(self.root / spelled)
         # What follows a loop is left unresolved.
         if target != self.root / spelled and real(target) != target:
             raise CallError(f"{path} leads through a loop of links.")
@@ -110,13 +110,13 @@ class Workspace:
         places = self.secret_places()
         files = {identity for place in places if (identity := _identity(place))}
         for path in paths:
-            target = real(path)
+            target = self._real(path)
             if not (
                 any(map(HIDDEN_NAME.fullmatch, self._parts(path) + self._parts(target)))
                 or any(_within(target, place) for place in places)
                 or is_kept_by_inbox(target)
                 or _identity(target) in files  # A hard link.
-                or (target.is_relative_to(self.root) and holds_private_key(target))
+                or (self._parts(target) and holds_private_key(target))
             ):
                 yield path
 
@@ -136,14 +136,14 @@ class Workspace:
 
     def protected_places(self) -> list[Path]:
         """Files and folders, which need not exist, besides those protected for their name."""
-        return [real(place) for place in self.declared_places()]
+        return [self._real(place) for place in self.declared_places()]
 
     def declared_places(self) -> list[Path]:
         """Like `protected_places`, but links are not followed."""
         places = [*self._setup.protected, self.root / ".git"]
         # A skill or a Git hook is often a link to a file that is kept elsewhere.
-        for folder in filter(os.path.isdir, [*self._setup.protected, self.root / ".git/hooks"]):
-            places += filter(os.path.islink, [*folder.glob("*"), *folder.glob("*/*")])
+        for folder in (*self._setup.protected, self.root / ".git/hooks"):
+            places += _links(str(folder), depth=2)
         if not self.root.is_relative_to(_real_once(Path(sys.prefix))):
             places.append(Path(sys.prefix))
         return places
@@ -156,32 +156,44 @@ class Workspace:
             with self.folder(target.parent) as folder:
                 return os.fdopen(os.open(target.name, READ, dir_fd=folder), "rb")
 
-    def write(self, call: Call, path: str, content: bytes | Callable[[], bytes]) -> None:
+    def write(
+        self,
+        call: Call,
+        path: str,
+        content: bytes | Callable[[], bytes],
+        target: Path | None = None,
+    ) -> None:
         """Replace a file whole or not at all, after a checkpoint, making its folders as needed.
-        A function that gives the content may read the file: no other write comes in between."""
-        target = self.writable(path)
+
+        A function that gives the content may read files: no other write comes in between.
+        `target` is what `writable` returned for the path, if the caller has it.
+        """
+        target = target or self.writable(path)
         # Asked again, since a link may have changed since the call was let through.
         if not call.approved_by and (reason := self.protection(path, target)):
             raise CallError(f"Nothing was written: {reason}, and nobody approved this call.")
-        with self.checkpoints.alone(call), explained(path):
+        # A new folder must be in one checkpoint only, so making it locks the whole workspace too.
+        one_file = not callable(content) and target.parent.is_dir()
+        file = self.name(target) if one_file else None
+        with self.checkpoints.lock(call, file) as lease, explained(path):
             call.recheck()
             data = content() if callable(content) else content
             if self.checkpoints.cover(call):
-                self._record(call, target, data)
+                self._record(lease, call, target, data)
             with self.folder(target.parent, make=True) as folder:
                 replace(folder, target.name, data)
 
-    def _record(self, call: Call, target: Path, content: bytes) -> None:
+    def _record(self, lease: Lease, call: Call, target: Path, content: bytes) -> None:
         before, old = None, None
         with suppress(FileNotFoundError), self.folder(target.parent) as folder:
             before, old = look(folder, target.name)
         if same(before, after := Version("file", digest=digest_of(content))):
             return
-        made = [folder for folder in target.parents if not folder.exists()]
+        made = takewhile(lambda folder: not folder.exists(), target.parents)
         files = [Changed(self.name(folder), None, Version("folder")) for folder in made]
         files.append(Changed(self.name(target), before, after))
         copies = {before.digest: old} if before and old is not None else {}
-        self.checkpoints.record_write(self.checkpoints.new(call, files=files), copies)
+        self.checkpoints.record_write(lease, self.checkpoints.new(call, files=files), copies)
 
     @contextmanager
     def folder(self, path: Path, make: bool = False) -> Iterator[int]:
@@ -199,7 +211,17 @@ class Workspace:
             os.close(folder)
 
     def _parts(self, path: Path) -> tuple[str, ...]:
-        return path.parts[len(self.root.parts) :] if path.is_relative_to(self.root) else ()
+        """Return the names below the root, or none for a path that is outside."""
+        depth = len(self.root.parts)
+        return path.parts[depth:] if path.parts[:depth] == self.root.parts else ()
+
+    def _real(self, path: Path) -> Path:
+        """`real`, with fewer system calls: the root and the folders above it are no links."""
+        way, parts = str(self.root), self._parts(path)
+        for part in parts:
+            if part == ".." or os.path.islink(way := f"{way}/{part}"):  # noqa: PTH114
+                return real(path)
+        return path if parts else real(path)
 
     @cached_property
     def _logins(self) -> list[Path]:
@@ -220,7 +242,7 @@ class Workspace:
         if (url := settings.database_url or "").startswith("sqlite:///"):
             places += [Path(url.removeprefix("sqlite:///") + end) for end in ("", "-wal", "-shm")]
         # A workspace that was put inside the home is meant to be seen.
-        found = (*map(_real_once, fixed), *map(real, places))
+        found = (*map(_real_once, fixed), *map(self._real, places))
         return [place for place in found if not f"{self.root.parent}/".startswith(f"{place}/")]
 
 
@@ -243,6 +265,19 @@ def real(path: Path) -> Path:
 def _real_once(path: Path) -> Path:
     """`real`, cached, for the few folders that don't move while a worker runs."""
     return real(path)
+
+
+def _links(folder: str, depth: int) -> list[Path]:
+    """List the links in a folder, down to this depth."""
+    found = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():
+                found.append(Path(entry.path))
+            with suppress(OSError):  # A loop of links.
+                if depth > 1 and entry.is_dir():
+                    found += _links(entry.path, depth - 1)
+    return found
 
 
 def _env_files(folder: Path) -> list[Path]:

@@ -94,7 +94,7 @@ class Changes:
             pending += self._list(pending.pop())
 
     def _touched(self) -> set[str] | None:
-        """None if anything may have changed."""
+        """Return the paths that inotify has reported, or None if anything may have changed."""
         if self._kernel < 0 or not self._folders:
             return None
         paths, overflowed = set(), False

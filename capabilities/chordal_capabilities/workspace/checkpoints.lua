@@ -3,6 +3,7 @@
 --
 -- TASK        hash  at:ID (a checkpoint), order:ID (its time), copy:DIGEST; dropped
 -- work:OWNER  zset  recent writes and commands, by when they ended or must end
+-- locks:OWNER zset  who holds a lock, by the end of the lease (see checkpoints.py)
 -- ages        zset  tasks, by their latest checkpoint
 -- ages:OWNER  zset  the same, of one owner
 -- sizes       hash  bytes by task; under the empty name, of all

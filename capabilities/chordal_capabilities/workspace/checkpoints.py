@@ -7,7 +7,6 @@ The keys are mapped in the script.
 
 import json
 import os
-import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 from secrets import token_hex
 from threading import Lock
 from typing import Any, NamedTuple
+from unicodedata import normalize
 from weakref import WeakValueDictionary
 
 from chordal import Call, CallError, Setup, Unavailable, tenant_id
@@ -24,7 +24,7 @@ from chordal_capabilities.workspace.versions import Version, digest_of
 FORMAT = 1
 KEPT_DAYS = 14
 MAX_BYTES = 64_000_000
-"""Of all tasks together, compressed."""
+"""The most that all tasks' checkpoints take together, compressed."""
 MAX_CHANGE_BYTES = 16_000_000
 LOCK_SECONDS = 20
 _WORK_SECONDS = 2 * 24 * 3600
@@ -32,20 +32,49 @@ _WORK_SECONDS = 2 * 24 * 3600
 _WRITE_SECONDS = 300
 _NAMED_WRITES = 100
 _STORE = Path(__file__).with_suffix(".lua").read_text()
+# A holder is "NAME TOKEN". Its name is a digest of a file's path, or * for the whole workspace.
+# A * enters at once and then waits for the writes under way, so later writes can't starve it.
 _ACQUIRE = """
-redis.call('SET', KEYS[1], ARGV[1], 'NX', 'EX', ARGV[2])
-return redis.call('GET', KEYS[1]) == ARGV[1] and redis.call('EXPIRE', KEYS[1], ARGV[2])
+local name, holder, now = ARGV[1]:match('^%S+'), ARGV[1], redis.call('TIME')[1]
+local is_free = true
+for _, other in ipairs(redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')) do
+  local theirs = other:match('^%S+')
+  if other ~= holder then
+    if theirs == name or theirs == '*' then
+      redis.call('ZREM', KEYS[1], holder) -- If the script was sent again, it may have entered.
+      return false
+    end
+    is_free = name ~= '*'
+  end
+end
+redis.call('ZREMRANGEBYSCORE', KEYS[1], 0, '(' .. now)
+redis.call('ZADD', KEYS[1], now + ARGV[2], holder)
+redis.call('EXPIRE', KEYS[1], ARGV[2])
+return is_free
 """
-_RENEW = "return redis.call('GET', KEYS[1]) == ARGV[1] and redis.call('EXPIRE', KEYS[1], ARGV[2])"
+_RENEW = """
+redis.call('ZADD', KEYS[1], 'XX', redis.call('TIME')[1] + ARGV[2], ARGV[1])
+return redis.call('ZSCORE', KEYS[1], ARGV[1]) and redis.call('EXPIRE', KEYS[1], ARGV[2])
+"""
 # It also records when the holder's writes ended, which saves each write a flush of Redis.
 _RELEASE = """
 local clock = redis.call('TIME')
 for at = 2, #ARGV do redis.call('ZADD', KEYS[2], 'XX', clock[1] + clock[2] / 1e6, ARGV[at]) end
-if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end
+redis.call('ZREM', KEYS[1], ARGV[1])
 """
-_writers: WeakValueDictionary[Path, Lock] = WeakValueDictionary()
-"""By workspace, so that only one thread of each worker polls for its lock."""
-_writers_lock = Lock()
+
+_thread_locks: WeakValueDictionary[tuple[Path, str], Lock] = WeakValueDictionary()
+"""By workspace and name, so that only one thread of each worker polls for its lock in Redis."""
+_thread_locks_lock = Lock()
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A lock that is held."""
+
+    renew: Callable[[], None] = lambda: None
+    written: list[str] = field(default_factory=list)
+    """The `Work` that was recorded under it, as JSON."""
 
 
 class Changed(NamedTuple):
@@ -104,7 +133,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Those of one workspace."""
+    """The checkpoints of one workspace, and its locks."""
 
     def __init__(self, setup: Setup, root: Path, tenant: str | None) -> None:
         self._setup = setup
@@ -112,61 +141,67 @@ class Checkpoints:
         self._root = root
         self._owner = tenant_id(tenant) if tenant else "project"
         self._work = self._state.key(f"work:{self._owner}")
-        self._written: list[str] = []
 
     def cover(self, call: Call) -> bool:
-        """False for a capability that is called as a plain function, outside any task."""
+        """Whether the call gets checkpoints. One that is made outside a task does not."""
         return bool(call.task_id and self._setup.settings.redis_url)
 
     def new(self, call: Call, **fields: Any) -> Checkpoint:
         return Checkpoint(call.task_id, call.tenant, str(self._root), call.capability, **fields)
 
     @contextmanager
-    def alone(self, call: Call) -> Iterator[Callable[[], object]]:
-        """No other write runs in the workspace meanwhile, on any worker. Gives a function that
-        renews the lease."""
-        with _writers_lock:
-            writer = _writers.setdefault(self._root, Lock())
-        with writer:
+    def lock(self, call: Call, file: str | None = None) -> Iterator[Lease]:
+        """Keep other writes out of one file, or else out of the whole workspace, on all workers."""
+        name = "*"
+        if file:  # Names that a disk may take for the same file share a lock.
+            name = digest_of(os.fsencode(normalize("NFC", file).casefold()))
+        with _thread_locks_lock:
+            thread_lock = _thread_locks.setdefault((self._root, name), Lock())
+        with thread_lock:
             if not self.cover(call):
-                yield lambda: None
+                yield Lease()
                 return
-            lock, token = self._state.key(f"lock:{self._owner}"), token_hex(8)
+            locks, holder = self._state.key(f"locks:{self._owner}"), f"{name} {token_hex(8)}"
 
             def renew() -> None:
-                if not self._state.script(_RENEW, [lock], token, LOCK_SECONDS):
+                if not self._state.script(_RENEW, [locks], holder, LOCK_SECONDS):
                     raise Unavailable("The workspace's lock ran out, and the call was cut short.")
 
-            while not self._state.script(_ACQUIRE, [lock], token, LOCK_SECONDS):
-                if call.stopped.is_set():
-                    raise CallError("The call was stopped before it wrote anything.")
-                time.sleep(0.005)
+            lease = Lease(renew)
             try:
-                yield renew
+                while not self._state.script(_ACQUIRE, [locks], holder, LOCK_SECONDS):
+                    if call.stopped.wait(0.005):
+                        raise CallError("The call was stopped before it wrote anything.")
+                yield lease
             finally:
-                written, self._written = self._written, []
-                with suppress(Unavailable):  # The work is done, and the lease ends by itself.
-                    self._state.script(_RELEASE, [lock, self._work], token, *written)
+                with suppress(Unavailable):  # The lease ends by itself.
+                    self._state.script(_RELEASE, [locks, self._work], holder, *lease.written)
 
     def save(self, checkpoint: Checkpoint) -> None:
         self._store(checkpoint, checkpoint.pack())
 
     def record_write(
-        self, checkpoint: Checkpoint, copies: Mapping[str, bytes], make_room: bool = True
+        self,
+        lease: Lease,
+        checkpoint: Checkpoint,
+        copies: Mapping[str, bytes],
+        make_room: bool = True,
     ) -> None:
-        """Call it within `alone`, before the write, so that a command that runs meanwhile doesn't
-        take the write for its own. `copies` are contents by digest."""
+        """Store a write's checkpoint. `copies` are the earlier contents, by digest.
+
+        Call it before the write, so that a command that runs meanwhile isn't charged with it.
+        """
         wrote = dict(file.mark for file in checkpoint.files)
         work = Work(checkpoint.task, checkpoint.id, wrote if len(wrote) <= _NAMED_WRITES else None)
-        self._written.append(json.dumps(work))
+        lease.written.append(json.dumps(work))
         self._store(checkpoint, checkpoint.pack(), work, _WRITE_SECONDS, copies, make_room)
 
     def begin(self, checkpoint: Checkpoint, work: Work, seconds: float) -> float:
-        """Before a command that runs for at most so long. Returns the time on Redis's clock."""
+        """Record the start of a command that lasts at most `seconds`. Return Redis's time."""
         return self._store(checkpoint, checkpoint.pack(), work, seconds)
 
     def end(self, checkpoint: Checkpoint, work: Work, copies: Mapping[str, bytes]) -> None:
-        """After it. A command that changed nothing leaves no trace."""
+        """Record the end of a command. If it changed nothing, its checkpoint is deleted."""
         if checkpoint.files:
             self._store(checkpoint, checkpoint.pack(), work, 0, copies)
         else:
@@ -189,7 +224,7 @@ class Checkpoints:
         return float(state.script(_STORE, keys, *facts, seconds, *limits, *_packed(copies)))
 
     def of(self, tasks: Sequence[str]) -> tuple[list[Checkpoint], bool]:
-        """Oldest first, and whether earlier ones were dropped to make room."""
+        """Return the tasks' checkpoints, oldest first, and whether any were dropped for room."""
         found, dropped = [], False
         for key in map(self._state.task_key, tasks):
             fields = self._state.command("HKEYS", key)

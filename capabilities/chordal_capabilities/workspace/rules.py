@@ -71,7 +71,7 @@ def may_matter(name: str) -> bool:
 
 
 def importable(paths: Collection[Path], project: Path, new: Container[Path] = ()) -> Iterator[Path]:
-    """Those that could be imported. What is `new` is judged as if it were not there yet."""
+    """Yield the paths that a worker could import. `new` ones are judged as if not there yet."""
     if not paths:
         return
     searched = cache(_searched)

@@ -13,12 +13,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from threading import Lock
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from chordal import Call, Erasure, Settings, Setup, tenant_id
+from chordal_capabilities.workspace.versions import replace_file
 
 MAX_CACHED = 32
 """A sandbox takes an inotify instance, of which a user has 128 by default."""
@@ -71,11 +71,7 @@ def erase(settings: Settings, erasure: Erasure) -> None:
     if top.exists() and not os.access(top, os.W_OK):  # This worker keeps no tenant's files.
         return
     make_folder(settings, mark.parent)
-    with NamedTemporaryFile("w", dir=mark.parent, delete=False) as draft:
-        draft.write(repr(erasure.at))
-        draft.flush()
-        os.fsync(draft.fileno())
-    Path(draft.name).replace(mark)
+    replace_file(mark, repr(erasure.at).encode())
 
 
 class TenantCache(Generic[T]):

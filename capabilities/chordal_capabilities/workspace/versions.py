@@ -1,12 +1,15 @@
-"""A file at one moment: knowing it again, and replacing it whole or not at all."""
+"""The version of a file, by which a change is noticed, and atomic replacement."""
 
 import os
 import re
 import stat
 from contextlib import suppress
 from hashlib import sha256
+from pathlib import Path
 from secrets import token_hex
 from typing import Literal, NamedTuple
+
+from chordal_capabilities.workspace.rules import READ
 
 DRAFT = re.compile(r"\.chordal-[0-9a-f]{16}\.tmp")
 """The name of a file that is being written."""
@@ -32,14 +35,24 @@ def replace(folder: int, name: str, content: bytes, mode: int | None = None) -> 
             file.flush()
             os.fsync(descriptor)
         os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-        os.fsync(folder)
-    finally:
+    except BaseException:
         with suppress(FileNotFoundError):
             os.unlink(draft, dir_fd=folder)
+        raise
+    os.fsync(folder)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Like `replace`, for a path whose folder no command can swap for a link."""
+    folder = os.open(path.parent, os.O_DIRECTORY)
+    try:
+        replace(folder, path.name, content)
+    finally:
+        os.close(folder)
 
 
 MAX_KEPT_BYTES = 5_000_000
-"""Of one file. A larger one is known by its size and time, and no copy of it is kept."""
+"""The largest file that is copied. A larger one is compared by its size and time."""
 Kind = Literal["file", "link", "folder", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "folder"}
 
@@ -88,7 +101,7 @@ def content_of(path: str, status: os.stat_result, folder: int | None = None) -> 
             return os.fsencode(os.readlink(path, dir_fd=folder))
         if status.st_size > MAX_KEPT_BYTES:
             return None
-        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        file = os.open(path, READ, dir_fd=folder)
         try:
             content, since = os.read(file, status.st_size + 1), os.fstat(file)
         finally:
