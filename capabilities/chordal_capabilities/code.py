@@ -46,14 +46,14 @@ _MAX_HEADING = 200
 @dataclass(frozen=True)
 class Symbol:
     names: tuple[str, ...]
-    """Of what it stands in, and last its own."""
+    """The names of the enclosing definitions, and then its own."""
     first: int
     last: int
     heading: str
 
 
 def symbols(source: bytes, ending: str) -> list[Symbol]:
-    """In the order of the file. Raises `CallError` with a reason that names no file."""
+    """List a file's definitions in order. Raises `CallError` with a reason that names no file."""
     if ending in GRAMMARS:
         return list(_tagged(source, *GRAMMARS[ending]))
     if ending not in PYTHON:

@@ -52,7 +52,7 @@ class Files:
         self._lock = Lock()
 
     def passages(self, call: Call) -> dict[str, Passage]:
-        """By the text that is indexed, which leaves out line numbers since they shift."""
+        """Return the passages by their indexed text. That has no line numbers, which shift."""
         ripgrep = Ripgrep(self._workspace, call, ".")
         with self._lock:
             current, count = {}, 0
@@ -105,9 +105,7 @@ def load(setup: Setup) -> None:
         workspace, files = project.of(call), project_files
         if tenant := workspace.tenant:
             files = tenant_files.get(tenant, lambda: Files(workspace))
-        folder = workspace.resolve(path)
-        if not folder.exists():
-            raise CallError(f"{path} does not exist.")
+        folder = workspace.existing(path)
         passages, index = files.passages(call), setup.memory.passages("workspace", tenant)
         inside = {text: None for text, each in passages.items() if each.path.is_relative_to(folder)}
         deadline = time.monotonic() + INDEX_SECONDS

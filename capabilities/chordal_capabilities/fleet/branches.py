@@ -13,7 +13,6 @@ from chordal import CallError, Record
 from chordal_capabilities.fleet import repositories
 from chordal_capabilities.fleet.repositories import Fleet, Status
 from chordal_capabilities.git import Repository
-from chordal_capabilities.workspace import Workspace
 
 
 def contains(git: Repository, commit: str, other: str) -> bool:
@@ -21,7 +20,7 @@ def contains(git: Repository, commit: str, other: str) -> bool:
 
 
 def merged(git: Repository, target: str, source: str, message: str, forward: bool = True) -> str:
-    """The commit that has both. With `forward`, the source itself where that will do."""
+    """Merge on no branch, and return the commit. `forward` allows a fast-forward."""
     if contains(git, target, source):
         return target
     if forward and contains(git, source, target):
@@ -60,7 +59,7 @@ def _commit(git: Repository, tree: str, message: str, *parents: str) -> str:
 
 
 def _id(output: str) -> str:
-    """Git may print warnings beside it."""
+    """Pick the object id from Git's output, which may have warnings too."""
     return str(re.findall(r"^[0-9a-f]{40,64}$", output, re.M)[0])
 
 
@@ -82,8 +81,10 @@ class TestsFailed(CallError):
 
 
 def run_tests(fleet: Fleet, name: str, commits: Mapping[str, str]) -> str:
-    """Says that they passed or that there are none, or raises. What the repository depends on is
-    copied beside it, at the commit given or else at its main branch."""
+    """Run a repository's tests on a copy. Say that they passed or that there are none, or raise.
+
+    What the repository depends on is copied beside it, at the given commit or its main branch.
+    """
     states = fleet.states([name, *fleet.registry.upstream(name)])
     if not (command := states[name].test):
         return "it has no tests"
@@ -127,7 +128,7 @@ def _variable(name: str) -> str:
 
 
 _UNDER_WAY = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
-_alone = Lock()
+_landing = Lock()
 
 
 class Move(Record):
@@ -142,10 +143,10 @@ class Move(Record):
 
 
 def land(fleet: Fleet, moves: Sequence[Move], tag: str | None = None) -> None:
-    """The tag goes on the first move's commit, last of all."""
+    """Move all of the branches or none. Then put the tag on the first move's commit."""
     # Cancelling the task must not stop Git halfway, nor stop the way back.
     fleet = Fleet(fleet.setup, fleet.registry, replace(fleet.call, stopped=Event()))
-    with _alone, ExitStack() as back:
+    with _landing, ExitStack() as back:
         states = fleet.states(move.name for move in moves)
         for move in moves:
             _check(fleet, states[move.name], move)
@@ -173,8 +174,8 @@ def _move(fleet: Fleet, move: Move, checked_out: bool) -> None:
         back.pop_all()
 
 
-def require_calm(fleet: Fleet, name: str) -> None:
-    """During a rebase, Git no longer says which branch is in use."""
+def require_no_merge_or_rebase(fleet: Fleet, name: str) -> None:
+    """Raise during a merge or rebase, when Git may not say which branch is in use."""
     data = fleet.git(name).data[0]
     for folder in (data, *data.glob("worktrees/*")):
         if any((folder / mark).exists() for mark in _UNDER_WAY):
@@ -187,7 +188,7 @@ def _check(fleet: Fleet, state: Status, move: Move) -> None:
         raise CallError(f"{what} has moved since it was tested. Try again.")
     if move.old == move.new:
         return
-    require_calm(fleet, move.name)
+    require_no_merge_or_rebase(fleet, move.name)
     if state.branch != move.branch:
         if checkout := state.branches[move.branch].checkout:
             raise CallError(f"{what} is checked out in {checkout}. Switch to another branch there.")
@@ -219,7 +220,7 @@ def _occupied(top: Path, path: PurePath) -> bool:
 
 
 def _barred(fleet: Fleet, paths: list[Path]) -> list[Path]:
-    workspace = Workspace(fleet.setup)
+    workspace = fleet.sandbox.workspace
     inside = [path for path in paths if path.is_relative_to(workspace.root)]
     return [*{*inside} - {*workspace.visible(inside)}, *fleet.sandbox.guard.locked(paths)]
 
@@ -261,9 +262,9 @@ def merged_branches(fleet: Fleet, state: Status) -> list[str]:
 
 
 def remove_branches(fleet: Fleet, name: str, branches: Sequence[str], archive: bool) -> str:
-    """In one transaction, which fails if any has moved since it was looked at."""
+    """Delete branches in one transaction, which fails if any has moved since it was read."""
     state = fleet.state(name)
-    require_calm(fleet, name)
+    require_no_merge_or_rebase(fleet, name)
     free, merged = {*spare(fleet, state)}, {*merged_branches(fleet, state)}
     lines, told = [], []
     for branch in dict.fromkeys(branches):

@@ -11,7 +11,6 @@ from chordal_capabilities.fleet.plans import PLANNER, Action, Intent, Version, p
 from chordal_capabilities.fleet.repositories import Fleet, Registry
 from chordal_capabilities.fleet.steps import steps
 from chordal_capabilities.sandbox import Sandbox
-from chordal_capabilities.workspace import Workspace
 
 MAX_NOTE = 1000
 _PLANNING = """Turn a request about a fleet of Git repositories into actions. You only plan: \
@@ -148,7 +147,7 @@ def offer(setup: Setup) -> None:
         Args:
             path: The folder to look in.
         """
-        entries, errors = discover(Workspace(setup).of(call).resolve(path), registry, sandbox)
+        entries, errors = discover(sandbox.workspace.of(call).resolve(path), registry, sandbox)
         return {"entries": entries, "errors": errors}
 
     @capability(effect="read", timeout=sandbox.timeout, searchable=False)

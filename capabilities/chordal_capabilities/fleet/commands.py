@@ -21,7 +21,7 @@ Names = Annotated[list[str] | None, typer.Argument(help="The repositories. By de
 
 @contextmanager
 def _fleet(required: bool = True) -> Iterator[Fleet]:
-    """In this process, so that a look needs neither Redis nor a worker."""
+    """Open the fleet in this process, so that reading it needs neither Redis nor a worker."""
     from chordal import Call, Project, Settings, Setup
     from chordal_capabilities.fleet.repositories import Fleet, Registry
 
@@ -114,8 +114,6 @@ def scan(
     from chordal_capabilities.fleet import plans, requests
 
     if propose:
-        from chordal_capabilities.fleet import requests
-
         with cli.connect(workers=True) as client:
             report = requests.read(client, "fleet_scan", names=names, propose=True, repeat=True)
             for each in report["detections"]:

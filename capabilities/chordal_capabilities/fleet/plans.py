@@ -91,7 +91,8 @@ def _merge(fleet: Fleet, action: Action) -> list[Step]:
     if not (name and source and target) or source == target:
         raise CallError("A merge needs a repository and two different branches.")
     state = fleet.state(name)
-    state.tip(source), state.tip(target)
+    for branch in (source, target):
+        state.tip(branch)  # Raises if there is no such branch.
     which = {"name": name, "source": source, "target": target}
     return [
         step("test", "fleet_try_merge", **which),
@@ -169,7 +170,7 @@ class Detection(Record):
 def detect(
     fleet: Fleet, statuses: Sequence[Status], kinds: Collection[str] = ()
 ) -> list[Detection]:
-    """The most severe first."""
+    """List what needs attention in the repositories, the most severe first."""
     found = [
         Detection(
             name=state.name,
@@ -217,8 +218,10 @@ def _findings(fleet: Fleet, state: Status) -> Iterator[tuple[Kind, str, str, lis
 
 
 def propose(fleet: Fleet, client: "Client", found: Detection, repeat: bool) -> Detection:
-    """The plan's key keeps an open one from being raised again. Without `repeat`, one that was
-    denied or expired isn't either, until it changes or a week has passed."""
+    """Submit a detection's remedy for approval, unless the same proposal is still open.
+
+    Without `repeat`, a denied or expired proposal also waits until it changes or a week passes.
+    """
     call = fleet.call
     if not all(call.may_call(each.capability) for each in found.plan.calls):
         return found

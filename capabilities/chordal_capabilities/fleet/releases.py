@@ -1,6 +1,7 @@
 """Releasing and pushing. Every commit is made and tested before any branch moves.
 
-So the real one's hooks and config have no say, beyond giving the remote's address.
+A push runs from an empty repository that borrows the real one's objects. So the real one's hooks
+and config have no say, beyond giving the remote's address.
 
 The steps hand their commits on through the task's journal, which no model can write to.
 """
@@ -23,7 +24,7 @@ _NETWORK = re.compile(r"(https?|ssh)://\w|\w[\w.@-]*:(?!:|//)")
 
 
 def push(fleet: Fleet, state: Status, refs: Mapping[str, str]) -> str:
-    """`refs` gives the object for each full name. All go or none does, and never by force."""
+    """Push all of the refs or none, never by force. `refs` has the object for each full name."""
     shown, url, git = state.remote(), state.url or "", fleet.git(state.name)
     with TemporaryDirectory(prefix="chordal-push-") as folder:
         empty = Path(folder)
@@ -79,7 +80,7 @@ def _bare(state: Status) -> Path:
 
 
 def _over_network(command: list[str], seconds: float) -> str | None:
-    """Outside the sandbox, with the user's own Git config, credentials and SSH keys."""
+    """Push outside the sandbox, with the user's Git config and keys. Return the error, if any."""
     environment = os.environ | {"GIT_ALLOW_PROTOCOL": "http:https:ssh", "GIT_TERMINAL_PROMPT": "0"}
     try:
         done = subprocess.run(

@@ -20,8 +20,7 @@ def read(client: Client, capability: str, tenant: str | None = None, /, **argume
         if error.code != Code.PLAN_FAILED:
             raise InvalidInput(error.message) from None
         task = client.task(task_id)
-        cause = [*task.results.values()][-1].content
-        raise InvalidInput(cause.removeprefix(f"{InvalidInput.__name__}: ")) from None
+        raise InvalidInput([*task.results.values()][-1].content) from None
 
 
 def plan_for(client: Client, asked: Sequence[Any] | str, tenant: str | None = None) -> Plan | None:

@@ -48,7 +48,7 @@ def steps(
         return said
 
     def in_turn(work: Callable[[], str]) -> str | Later:
-        """A whole fleet's tests at once would run into their time limits."""
+        """Run tests when a slot is free. A whole fleet's at once would hit their time limits."""
         if not slots.acquire(blocking=False):
             return Later(1)
         try:
@@ -171,7 +171,7 @@ def _commit(state: Status, branch: str | None) -> str:
 def _test(
     fleet: Fleet, name: str, branch: str | None, remember: Callable[[Call, str], None]
 ) -> str:
-    """Memory hears only of a change, or it would fill with every night's passes."""
+    """Run the tests. Memory gets a note only if the outcome changes, not for each nightly pass."""
     state = fleet.state(name)
     commit = _commit(state, branch)
     record = fleet.record(name, "failed", commit)

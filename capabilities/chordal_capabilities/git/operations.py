@@ -19,7 +19,7 @@ _FROM_INPUT = ("--pathspec-from-file=-", "--pathspec-file-nul")
 
 class Git:
     def __init__(self, sandbox: Sandbox, call: Call, path: str) -> None:
-        """For the repository that holds a path."""
+        """Open the repository that holds a path."""
         workspace = sandbox.workspace
         self._workspace, self._sandbox, self._call = workspace, sandbox, call
         self._path = workspace.resolve(path)

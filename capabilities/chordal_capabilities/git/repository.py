@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from chordal import Call, CallError
@@ -58,6 +59,10 @@ class Repository:
         missing = {key: value for key, value in author().items() if key not in own}
         return [word for key, value in missing.items() for word in ("-c", f"{key}={value}")]
 
+    @cached_property
+    def _users_ignore_file(self) -> Path:
+        return Path(_users("core.excludesFile") or "~/.config/git/ignore").expanduser()
+
     def _run(
         self,
         words: Collection[str],
@@ -68,7 +73,7 @@ class Repository:
     ) -> str:
         outside = [self.top, *self.data]
         outside = [path for path in outside if not path.is_relative_to(self._sandbox.root)]
-        ignored = Path(_users("core.excludesFile") or "~/.config/git/ignore").expanduser()
+        ignored = self._users_ignore_file
         config = _CONFIG | {"core.excludesFile": str(ignored)} if ignored.is_file() else _CONFIG
         options = [word for key, value in config.items() for word in ("-c", f"{key}={value}")]
         finished = self._sandbox.run(

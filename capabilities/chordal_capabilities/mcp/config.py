@@ -58,7 +58,7 @@ class Entry(Record):
     """For listing the tools, which no task's secrets can serve."""
     oauth: OAuth | None = None
     type: Literal["stdio", "http", "streamable-http"] | None = None
-    """Says nothing new, but entries copied from other clients have it."""
+    """Ignored. Entries that are copied from other clients have it."""
     effects: dict[str, Effect] = {}
     idempotent: tuple[str, ...] = ()
     trust_annotations: bool = False
@@ -97,7 +97,7 @@ class Entry(Record):
     def may_log_in(self) -> bool:
         return bool(self.url) and "authorization" not in map(str.lower, self.listing_headers)
 
-    def conduct(self, tool: str, hints: dict[str, Any]) -> tuple[Effect, bool]:
+    def effect_of(self, tool: str, hints: dict[str, Any]) -> tuple[Effect, bool]:
         """A tool's effect, and whether it is idempotent."""
         hints = hints if self.trust_annotations else {}
         effect: Effect = "external"

@@ -34,7 +34,7 @@ class Round(Record):
     responses: dict[str, dict[str, Any]] = {}
     """The answers that are yet to be sent."""
     answered: tuple[str, ...] = ()
-    """Of a task. A poll may still list a question after its answer has been sent."""
+    """The keys of a task's answered questions, which a poll may still list."""
     failed_polls: int = 0
 
 

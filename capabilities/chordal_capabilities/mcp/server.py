@@ -99,7 +99,7 @@ class Server:
         finally:
             session.over.set()
         if connected:
-            logger.warning("MCP server %r was lost. %s", self.name, " ".join(session.last_words))
+            logger.warning("MCP server %r was lost. %s", self.name, " ".join(session.last_errors))
         else:
             logger.warning("MCP server %r can't be used: %s. Trying on.", self.name, self._problem)
             self._end_attempt()
@@ -143,7 +143,7 @@ class Server:
 
     def _capability(self, tool: types.Tool, instructions: str) -> Capability:
         hints = tool.annotations.model_dump(by_alias=True) if tool.annotations else {}
-        effect, idempotent = self._entry.conduct(tool.name, hints)
+        effect, idempotent = self._entry.effect_of(tool.name, hints)
         definition = Definition(
             name=f"{self.name}__{tool.name}",
             description=tool.description or "",
@@ -239,7 +239,7 @@ class Server:
     def _why(self, error: BaseException, session: Session) -> str:
         if isinstance(first := _first(error), OAuthError):
             return f"it {login_problem(self.name, first)}"
-        return "; ".join([_reason(error), *session.last_words])
+        return "; ".join([_reason(error), *session.last_errors])
 
 
 def _first(error: BaseException) -> BaseException:

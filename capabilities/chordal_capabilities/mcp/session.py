@@ -1,4 +1,4 @@
-"""One connection to a server, and what its failures say of a call's fate."""
+"""One connection to a server, and whether a call that failed on it may have run."""
 
 import os
 import threading
@@ -71,7 +71,7 @@ class Session:
         self.callers: set[_Caller] = set()
         self._task_tools: set[str] = set()
         self._unplaced_questions = 0
-        self.last_words: deque[str] = deque(maxlen=3)
+        self.last_errors: deque[str] = deque(maxlen=3)
         """The end of its error output, or its last HTTP refusal."""
 
     async def open(self, stack: AsyncExitStack) -> None:
@@ -134,15 +134,15 @@ class Session:
 
     def _read_errors(self, descriptor: int) -> None:
         with os.fdopen(descriptor, errors="replace") as lines:
-            self.last_words.extend(filter(None, map(str.strip, lines)))
+            self.last_errors.extend(filter(None, map(str.strip, lines)))
 
     async def _on_response(self, response: httpx2.Response) -> None:
         if response.request.method == "POST":
             if caller := _caller.get():
                 caller.responses.append(response)
-            self.last_words.clear()
+            self.last_errors.clear()
             if response.is_error:
-                self.last_words.append(f"HTTP {response.status_code} {response.reason_phrase}")
+                self.last_errors.append(f"HTTP {response.status_code} {response.reason_phrase}")
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -182,8 +182,11 @@ class Session:
             caller.is_asking = False
 
     async def _find_asker(self) -> _Caller | None:
-        """Over stdio a question doesn't name its call, and a guess could show it to another tenant.
-        The call that asks can't end, so wait for the others to."""
+        """Find the call that a question belongs to. Over stdio, a question doesn't name it.
+
+        A guess could show the question to another tenant. The call that asks can't end, so this
+        waits for the other calls to end.
+        """
         candidates = {*self.callers}
         self._unplaced_questions += 1
         try:
@@ -232,7 +235,7 @@ class Session:
 
     @contextmanager
     def request(self, accepted: bool) -> Iterator[None]:
-        """Around one request of a call. Turns its failure into what is known of the call's fate."""
+        """Around one request of a call. Its failure is raised as whether the call may have run."""
         caller = _caller.get()
         assert caller, "only inside `serving`"
         caller.responses.clear()

@@ -27,7 +27,7 @@ def _topics() -> dict[str, str]:
 
 
 def capabilities() -> list[Capability]:
-    """One for each topic, which puts it in the index. A topic's first paragraph describes it."""
+    """Make a capability of each topic, so that it is indexed by its first paragraph."""
     return [
         Capability(
             Definition(
@@ -43,7 +43,7 @@ def capabilities() -> list[Capability]:
 
 
 def retrieved(offered: Container[str]) -> str | None:
-    """Shown at once, since a model that had to call for them would spend a turn on it."""
+    """Return the text of the retrieved topics. Showing it saves the model a turn."""
     return "\n".join(text for name, text in _topics().items() if name in offered) or None
 
 
@@ -137,7 +137,8 @@ def install(setup: Setup) -> None:
     account: dict[str, object] = {"tries": settings.tries}
     if settings.judge or settings.judge_model:
         account |= {"judge": True, "judge_model": settings.judge_model}
-    setup.provide("Notion", [*scripts.capabilities(setup), *capabilities() * retrieves])
+    topics = capabilities() if retrieves else []
+    setup.provide("Notion", [*scripts.capabilities(setup), *topics])
     scope = {"scope": settings.scope, "model": settings.scope_model, "extract": EXTRACTED}
     agent = Agent(
         name="notion",

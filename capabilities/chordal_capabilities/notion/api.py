@@ -24,7 +24,7 @@ from chordal_capabilities.sandbox.proxy import Proxy, Request, Response
 
 ID = "-?".join(f"[0-9a-fA-F]{{{size}}}" for size in (8, 4, 4, 4, 12))
 _WORD = r"[\w-]+"
-"""In an id's place. A wrong one goes through, to get Notion's own error."""
+"""Matches an id in a path. A wrong one goes through, to get Notion's own error."""
 _READS = {
     "GET": (
         rf"pages/{_WORD}(/markdown|/properties/[^/]+)?",
@@ -57,7 +57,7 @@ def is_content(request: Request) -> bool:
 
 
 def id_of(value: Any) -> str | None:
-    """With dashes, as Notion writes it."""
+    """Return the value with dashes, as Notion writes an id, or None if it is no id."""
     return str(UUID(value)) if isinstance(value, str) and re.fullmatch(ID, value) else None
 
 
@@ -72,7 +72,7 @@ def subject(request: Request) -> tuple[str, str] | None:
 
 
 def parent_of(value: dict[str, Any]) -> tuple[str, str] | None:
-    """Likewise for the parent that an object, or a request's body, gives."""
+    """The kind and id of the parent that an object, or a request's body, names."""
     if isinstance(parent := value.get("parent"), dict):
         for kind in ("block", "page", "data_source", "database"):
             if id := id_of(parent.get(f"{kind}_id")):
@@ -170,7 +170,7 @@ def get(path: str) -> Request:
 
 
 def parsed(body: bytes) -> Json:
-    """Empty unless it is a JSON object."""
+    """Parse a JSON object. Anything else gives an empty one."""
     try:
         value = json.loads(body)
     except (ValueError, RecursionError):
@@ -179,7 +179,7 @@ def parsed(body: bytes) -> Json:
 
 
 def error(status: int, code: str, message: str) -> Response:
-    """In Notion's form, so that notion-client raises it with this message."""
+    """Make an error in Notion's form, so that notion-client raises it with this message."""
     body = {"object": "error", "status": status, "code": code, "message": message}
     return Response(status, json.dumps(body).encode(), (("content-type", "application/json"),))
 
@@ -231,5 +231,5 @@ class Cache:
                 self._state.script(_STORE, keys, address, mark, kept, MAX_BYTES)
 
     def clear(self, task_id: str) -> None:
-        """All of it: a change to one page shows in its parent, its relations and synced blocks."""
+        """Drop a task's whole cache: a change shows in parents, relations and synced blocks."""
         self._state.command("DEL", self._state.task_key(task_id))

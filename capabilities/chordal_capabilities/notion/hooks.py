@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
 from chordal import (
     Code,
@@ -203,8 +203,8 @@ class Account(Hook):
 
     def before_evaluation(self, turn: Turn) -> None:
         if (count := _failed_tries(turn)) >= self._tries:
-            last = [result for *_, result in _scripts(turn) if result.error][-1]
-            raise TaskFailed(f"Scripts failed in {count} tries. The last: {_cause(last)}")
+            last = [script for script in _scripts(turn) if script.result.error][-1]
+            raise TaskFailed(f"Scripts failed in {count} tries. The last: {_cause(last.result)}")
         progress = {"text": f"try {count + 1} of {self._tries}"}
         if progress not in (event.data for event in turn.progress.find("progress")):
             turn.record("progress", progress)
@@ -212,11 +212,11 @@ class Account(Hook):
     def check(self, turn: Turn, output: object) -> str | None:
         ran = _scripts(turn)
         # A read that works makes up for no failed write.
-        for scripts in (ran, [each for each in ran if each[1] == WRITE]):
-            for number, _, result in scripts:
-                if result.error and number == scripts[-1][0]:
+        for scripts in (ran, [each for each in ran if each.capability == WRITE]):
+            for script in scripts:
+                if script.result.error and script.turn == scripts[-1].turn:
                     said = f"The model then said: {str(output)[:1000]!r}"
-                    raise TaskFailed(f"A script failed: {_cause(result)}\n{said}")
+                    raise TaskFailed(f"A script failed: {_cause(script.result)}\n{said}")
         # After a denial, feedback would only press the model to ask again.
         return self._feedback(turn, output) if self._judge and not turn.progress.denied else None
 
@@ -250,7 +250,7 @@ class Account(Hook):
         did, ran = Activity.of(turn.progress.events), _scripts(turn)
         if outcome.error is not None:
             return outcome.replace(error=f"{outcome.error}\n{did}") if ran else outcome
-        facts = [(number, _facts(result)) for number, _, result in ran if not result.error]
+        facts = [(each.turn, _facts(each.result)) for each in ran if not each.result.error]
         notes = [each["warning"] for _, each in facts if "warning" in each]
         if denied := turn.progress.denied:
             notes.append(f"{len(denied)} of the scripts did not get approval and did not run.")
@@ -258,7 +258,7 @@ class Account(Hook):
             notes.append(str(did))
         output: Json = {
             "message": "\n\n".join([str(outcome.output), *notes]),
-            "output": "".join(each["output"] for number, each in facts if number == ran[-1][0]),
+            "output": "".join(each["output"] for number, each in facts if number == ran[-1].turn),
             "read": did.read,
             "changed": did.changed,
         }
@@ -271,17 +271,23 @@ class Account(Hook):
 
 def _failed_tries(turn: Turn) -> int:
     """Count the turns with a failed script or a failed verdict. A retry gets its tries afresh."""
-    failed = {number for number, _, result in _scripts(turn) if result.error}
+    failed = {script.turn for script in _scripts(turn) if script.result.error}
     failed |= {event.step for event in turn.progress.find(VERDICT) if not event.data["passed"]}
     earlier = {each.step for each in turn.progress.find("replied") if "inherited" in each.data}
     return len(failed - earlier)
 
 
-def _scripts(turn: Turn) -> list[tuple[str, str, Result]]:
-    """The turn, capability and result of each script, but for those that a person denied."""
+class _Script(NamedTuple):
+    turn: str
+    capability: str
+    result: Result
+
+
+def _scripts(turn: Turn) -> list[_Script]:
+    """List the scripts that have a result, except those that a person denied."""
     denied, results = turn.progress.denied, turn.progress.results
     return [
-        (event.step.partition(".")[0], event.data["capability"], results[event.step])
+        _Script(event.step.partition(".")[0], event.data["capability"], results[event.step])
         for event in turn.progress.find("called")
         if event.data["capability"] in (READ, WRITE)
         and event.step in results

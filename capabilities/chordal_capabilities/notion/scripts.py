@@ -93,7 +93,9 @@ def is_incomplete(page: Json) -> bool:
     return bool((page.get("request_status") or {}).get("type") == "incomplete")
 
 
-class Gate:
+class Interceptor:
+    """Checks, sends and records each request of one script."""
+
     def __init__(
         self, api: Api, cache: Cache, call: Call, writes: bool, seconds: float, pages: Iterable[str]
     ) -> None:
@@ -215,15 +217,14 @@ def capabilities(setup: Setup) -> list[object]:
     runner = Path(__file__).with_name("runner.py").read_text()
 
     @cache
-    def connected() -> tuple[Api, Cache]:
+    def connected() -> Api:
         try:
-            api = Api(setup.project)
+            return Api(setup.project)
         except InvalidInput as error:
             raise CallError(str(error)) from None
-        return api, fetched
 
     def ready(call: Call, code: str) -> None:
-        """Nobody is asked to approve what can't run."""
+        """Raise if the script can't run, so that nobody is asked to approve it."""
         connected()
         backend(sandbox.settings.backend)
         try:
@@ -236,19 +237,21 @@ def capabilities(setup: Setup) -> list[object]:
         return "\n".join(described(call.kept.get(PAGES, {})))
 
     def run(code: str, call: Call, writes: bool) -> Result:
-        api, fetched = connected()
+        api = connected()
         pages = {name: page["id"] for name, page in call.kept.get(PAGES, {}).items()}
         if call.approved_by:  # While it was held, people may have edited what it will overwrite.
             fetched.clear(call.task_id)
-        gate = Gate(api, fetched, call, writes, sandbox.settings.seconds, pages.values())
+        interceptor = Interceptor(
+            api, fetched, call, writes, sandbox.settings.seconds, pages.values()
+        )
         finished = sandbox.run(
             [sys.executable, "-c", runner],
             call,
             input=json.dumps({"code": code, "pages": pages, "url": f"http://{HOST}"}).encode(),
             workspace=False,
-            proxy=Proxy(api.hosts, gate),
+            proxy=Proxy(api.hosts, interceptor),
         )
-        return _result(finished, gate.activity, call)
+        return _result(finished, interceptor.activity, call)
 
     @capability(effect="read", timeout=sandbox.timeout, searchable=False, ask=ready)
     def notion_read(code: Code, call: Call) -> Result:

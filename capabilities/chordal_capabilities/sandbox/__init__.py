@@ -37,7 +37,7 @@ def load(setup: Setup) -> None:
     sandbox.proxy = _proxy(setup.project, sandbox.settings)
 
     def ready(call: Call, **_: object) -> None:
-        """Nobody is asked to approve what can't run."""
+        """Raise if no command can run, so that nobody is asked to approve one."""
         if backend(sandbox.settings.backend) is not Bubblewrap:
             own = sandbox.for_call(call)
             survey = partial(own.guard.fence, (), [own.root], [own.root])
@@ -96,7 +96,7 @@ def _shows_git(command: str, *verbs: str) -> bool:
 
 
 def _with_author(words: list[str]) -> list[str]:
-    """Git commits nothing without one. In the command's own home, a repository's setting wins."""
+    """Give a command a global Git author, which commits need. A repository's own still wins."""
     from chordal_capabilities.git.repository import author
 
     name, email = (json.dumps(value, ensure_ascii=False) for value in author().values())

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from chordal import CallError
-from chordal_capabilities.sandbox.settings import LAUNCHER, Cell
+from chordal_capabilities.sandbox.settings import LAUNCHER, Confinement
 
 MAX_MOUNTS = 2000
-"""Bubblewrap takes 9,000 arguments."""
+"""Bubblewrap takes at most 9,000 arguments, and a mount needs about three."""
 _APART = "--unshare-all --unshare-user --disable-userns --cap-drop ALL --new-session"
 _BASE = (*_APART.split(), "--die-with-parent", "--proc", "/proc", "--dev", "/dev")
 
@@ -30,21 +30,21 @@ class Bubblewrap:
         done = subprocess.run(trial, capture_output=True, text=True, check=False)
         return (done.stderr.strip() or "it failed") if done.returncode else None
 
-    def __init__(self, cell: Cell) -> None:
-        command, passed = cell.command, []
-        if cell.proxy:
-            passed = [cell.proxy.fileno()]
+    def __init__(self, confinement: Confinement) -> None:
+        command, passed = confinement.command, []
+        if confinement.proxy:
+            passed = [confinement.proxy.fileno()]
             command = [*LAUNCHER, "listen", str(passed[0]), *command]
-        arguments = [*_BASE, *map(str, _mounts(cell)), "--chdir", str(cell.folder)]
+        arguments = [*_BASE, *map(str, _mounts(confinement)), "--chdir", str(confinement.folder)]
         reader, writer = os.pipe()
         with os.fdopen(reader, "rb") as info:
             with os.fdopen(writer, "wb"):
                 self.process = subprocess.Popen(
                     [str(shutil.which("bwrap")), "--info-fd", str(writer), *arguments, *command],
-                    env={"HOME": "/tmp", "TMPDIR": "/tmp"} | cell.environment,
-                    stdin=cell.streams[0],
-                    stdout=cell.streams[1],
-                    stderr=cell.streams[2],
+                    env={"HOME": "/tmp", "TMPDIR": "/tmp"} | confinement.environment,
+                    stdin=confinement.streams[0],
+                    stdout=confinement.streams[1],
+                    stderr=confinement.streams[2],
                     pass_fds=[writer, *passed],
                     start_new_session=True,
                 )
@@ -64,17 +64,17 @@ class Bubblewrap:
         self.process.wait()
 
 
-def _mounts(cell: Cell) -> Iterator[object]:
+def _mounts(confinement: Confinement) -> Iterator[object]:
     for scratch in ("/tmp", "/dev/shm"):
-        yield from ("--size", cell.memory, "--tmpfs", scratch)
-    launcher = [Path(LAUNCHER[-1])] if cell.proxy else []
-    for path in (*cell.readable, *launcher):
+        yield from ("--size", confinement.memory, "--tmpfs", scratch)
+    launcher = [Path(LAUNCHER[-1])] if confinement.proxy else []
+    for path in (*confinement.readable, *launcher):
         if path.is_symlink() and path.parent == Path("/"):
             yield from ("--symlink", path.readlink(), path)
         else:
             yield from ("--ro-bind", path, path)
-    guarded = {*cell.hidden, *cell.protected, *cell.links}
-    for top in cell.writable:
+    guarded = {*confinement.hidden, *confinement.protected, *confinement.links}
+    for top in confinement.writable:
         above = {folder for path in guarded for folder in path.parents if top in folder.parents}
         if len(guarded) + len(above) > MAX_MOUNTS:
             raise CallError(
@@ -89,9 +89,9 @@ def _mounts(cell: Cell) -> Iterator[object]:
             for folder in sorted(above, reverse=True):
                 yield from ("--tmpfs", folder)
         yield from ("--bind", top, top)
-    for path in cell.protected:
+    for path in confinement.protected:
         yield from ("--ro-bind", path, path)
-    for path in cell.hidden:
+    for path in confinement.hidden:
         if path.is_dir():
             yield from ("--perms", "0", "--tmpfs", path, "--remount-ro", path)
         else:

@@ -38,10 +38,10 @@ _SET_ASIDE = re.compile(r"\.refused(-[0-9a-f]+)?$")
 _CACHE = "__pycache__"
 _OF_A_NEW_REPOSITORY = re.compile(r"HEAD|config|description|info/exclude|hooks/[\w-]+\.sample")
 _NEW_CONFIG_BYTES = 140
-"""Too few for a remote as well, which a clone that has just begun has."""
+"""The config of `git init` is shorter than this. That of a clone, with its remote, is longer."""
 
 
-def readable(root: Path, changes: Callable[[], dict[str, Change]]) -> dict[str, Change]:
+def _all_changes(root: Path, changes: Callable[[], dict[str, Change]]) -> dict[str, Change]:
     """The changes, also within folders that the command closed to their owner."""
     found: dict[str, Change] = {}
     with suppress(OSError), _opened_folder(root, 0o500):
@@ -58,7 +58,7 @@ def readable(root: Path, changes: Callable[[], dict[str, Change]]) -> dict[str, 
     return found
 
 
-def sweep(
+def _sweep(
     root: Path,
     project: Path,
     changes: dict[str, Change],
@@ -67,7 +67,10 @@ def sweep(
     absent: list[Path],
     links: dict[Path, Path],
 ) -> tuple[list[str], list[str]]:
-    """Returns the names of what it set aside or put back, and of the repositories it dropped."""
+    """Set aside the hidden and protected paths that a command made, and put back its broken links.
+
+    Returns the names of those paths, and of the empty repositories that were removed.
+    """
     made = {
         Path(path): change
         for path, change in changes.items()
@@ -120,7 +123,7 @@ def _names(paths: set[Path], root: Path) -> list[str]:
 
 
 def _drop_if_unused(git: Path) -> bool:
-    """`uv init` and `cargo new` make one in passing. It holds nobody's work."""
+    """Delete a new, empty `.git`, as `uv init` and `cargo new` make. Return whether it was one."""
     with suppress(OSError), _opened_folder(git.parent) as folder:
         files = [each for each in git.rglob("*") if not stat.S_ISDIR(each.lstat().st_mode)]
         if git / "HEAD" in files and all(_is_as_made(git, file) for file in files):
@@ -151,7 +154,7 @@ def _leads(link: Path, to: Path) -> bool:
 
 @contextmanager
 def _opened_folder(path: Path, rights: int = 0o700) -> Iterator[int]:
-    """Gives its owner these rights. Another command may be running, and swap in a link."""
+    """Open a folder and give its owner these rights. Refuse a link that a command swapped in."""
     folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
     try:
         handle = Path(f"/proc/self/fd/{folder}")
@@ -220,8 +223,11 @@ class Guard:
         survey: bool = True,
         git: bool = False,
     ) -> Iterator[Fence]:
-        """For the time of one command. An unlocked `.git` keeps its config and hooks protected.
-        `git` unlocks each that lies in no protected folder, and lets the command make more."""
+        """Yield the paths to keep from one command, and afterwards set aside those that it made.
+
+        An unlocked `.git` keeps its config and hooks protected. With `git`, every `.git` outside
+        protected folders is unlocked, and the command may make new ones.
+        """
         hidden = self._secrets()
         if not (survey or writable) or not _overlap([self._root], seen):
             found = _overlap(hidden, seen)
@@ -262,12 +268,12 @@ class Guard:
                     yield fence
                 finally:
                     settled = {*fence.hidden, *fence.protected, *links, *unlocked}
-                    made = readable(self._root, changes)
+                    made = _all_changes(self._root, changes)
                     if git:
                         new = (Path(path) for path in made if path.endswith("/.git"))
                         settled.update(filter(_is_repository, new))
                         absent = [path for path in absent if path not in settled]
-                    refused, fence.dropped = sweep(
+                    refused, fence.dropped = _sweep(
                         self._root, self._project, made, writable, settled, absent, links
                     )
                     fence.refused += refused
@@ -276,7 +282,7 @@ class Guard:
                 self._running -= 1
 
     def locked(self, paths: Collection[Path]) -> list[Path]:
-        """Those that a command could not write, unless they were unlocked."""
+        """Return the paths that a command may write only if they are unlocked."""
         with self._lock:
             _, protected = self._survey(self._secrets())
         places = {*protected, *self._workspace.protected_places()}

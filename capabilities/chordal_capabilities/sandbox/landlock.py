@@ -13,7 +13,7 @@ from landlockpy import AccessFS, AccessNet, Ruleset, Scope, abi_version, support
 from landlockpy.flags import fs_for_abi
 
 from chordal_capabilities.sandbox.launcher import MACHINES
-from chordal_capabilities.sandbox.settings import LAUNCHER, Cell
+from chordal_capabilities.sandbox.settings import LAUNCHER, Confinement
 
 MIN_KERNEL = (5, 14)
 """The first in which seccomp can hand a command its socket to the proxy."""
@@ -35,24 +35,24 @@ class Landlock:
             return f"Chordal can't use it on {machine}"
         return None
 
-    def __init__(self, cell: Cell) -> None:
-        """The cell's hidden and protected paths must be in the stash by now."""
+    def __init__(self, confinement: Confinement) -> None:
+        """The confinement's hidden and protected paths must be in the stash by now."""
         mode = "confine" if abi_version() >= SCOPE_ABI else "confine-old"
         with ExitStack() as cleanup:
             scratch = tempfile.mkdtemp(prefix="chordal-sandbox-")
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-            self._leash, theirs = socket.socketpair()
-            cleanup.enter_context(self._leash)
-            with theirs, _rules(cell, Path(scratch)) as rules:
+            self._control, theirs = socket.socketpair()
+            cleanup.enter_context(self._control)
+            with theirs, _rules(confinement, Path(scratch)) as rules:
                 passed = [theirs.fileno(), rules.fileno()]
-                passed += [cell.proxy.fileno()] if cell.proxy else []
+                passed += [confinement.proxy.fileno()] if confinement.proxy else []
                 self.process = subprocess.Popen(
-                    [*LAUNCHER, mode, ",".join(map(str, passed)), *cell.command],
-                    cwd=cell.folder,
-                    env={"HOME": scratch, "TMPDIR": scratch} | cell.environment,
-                    stdin=cell.streams[0],
-                    stdout=cell.streams[1],
-                    stderr=cell.streams[2],
+                    [*LAUNCHER, mode, ",".join(map(str, passed)), *confinement.command],
+                    cwd=confinement.folder,
+                    env={"HOME": scratch, "TMPDIR": scratch} | confinement.environment,
+                    stdin=confinement.streams[0],
+                    stdout=confinement.streams[1],
+                    stderr=confinement.streams[2],
                     pass_fds=passed,
                     start_new_session=True,
                 )
@@ -60,11 +60,11 @@ class Landlock:
 
     def end(self) -> None:
         with self._cleanup:
-            self._leash.close()
+            self._control.close()
             self.process.wait()
 
 
-def _rules(cell: Cell, scratch: Path) -> Ruleset:
+def _rules(confinement: Confinement, scratch: Path) -> Ruleset:
     abi = abi_version()
     everything = fs_for_abi(abi)
     rules = Ruleset(
@@ -73,10 +73,10 @@ def _rules(cell: Cell, scratch: Path) -> Ruleset:
         scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET if abi >= SCOPE_ABI else Scope.NONE,
         best_effort=False,
     )
-    for path in (*cell.readable, *map(Path, _FACTS)):
+    for path in (*confinement.readable, *map(Path, _FACTS)):
         rules.allow_path(path, _RUN | AccessFS.READ_DIR if path.is_dir() else _RUN)
     for device in _DEVICES:
         rules.allow_path(device, AccessFS.READ_FILE | AccessFS.WRITE_FILE)
-    for path in (*cell.writable, scratch):
+    for path in (*confinement.writable, scratch):
         rules.allow_path(path, everything & ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK))
     return rules

@@ -190,13 +190,15 @@ def _connect_to_proxy(requests: int, proxy: int, identity: int, kind: int) -> No
         theirs.close()
 
 
-def confine(command: list[str], old: bool, leash: int, rules: int, proxy: int | None = None) -> int:
-    """Ends the command and its children when it exits, or when the worker lets go of the leash."""
+def confine(
+    command: list[str], old: bool, control: int, rules: int, proxy: int | None = None
+) -> int:
+    """Ends the command and its children when it exits, or when the worker closes `control`."""
     import ctypes
     import select
 
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # Orphans come to this process.
-    for descriptor in filter(None, (leash, rules, proxy)):
+    for descriptor in filter(None, (control, rules, proxy)):
         os.set_inheritable(descriptor, False)
     inbox, outbox = socketpair()
     if not (child := os.fork()):
@@ -207,7 +209,7 @@ def confine(command: list[str], old: bool, leash: int, rules: int, proxy: int | 
         _become(command, 3128 if proxy else None)
     outbox.close()
     events = select.poll()
-    events.register(leash, select.POLLIN)
+    events.register(control, select.POLLIN)
     events.register(os.pidfd_open(child), select.POLLIN)
     requests = -1
     for _, _, data in inbox.recvmsg(1, 64)[1]:  # Nothing comes if there will be no requests.

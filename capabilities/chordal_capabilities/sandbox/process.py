@@ -24,7 +24,7 @@ _HINTS = {
     "unsupported file type": "Git can't read a hidden file here. Name the paths that you mean, or "
     "use git_status, git_diff or git_commit, which leave hidden files out.",
 }
-"""What a failure's own words don't tell the model."""
+"""Advice for the model, by a phrase that a failed command prints."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Finished:
     code: int
     output: str
     errors: str = ""
-    """Empty unless it was asked for apart."""
+    """Standard error, with `errors_apart`. Otherwise that is part of `output`."""
     cut: bool = False
     """Whether the middle of the output is left out."""
     stopped: str | None = None
@@ -49,7 +49,7 @@ class Finished:
         return not (self.code or self.stopped or self.refused)
 
     def result(self, hints: Mapping[str, str] = {}) -> Result:
-        """For a model. A failure that prints a key of `hints` gets its value as a note."""
+        """Word the outcome for a model. A failure that prints a key of `hints` gets that hint."""
         notes = [self.errors.rstrip("\n")] if self.errors else []
         if self.stopped:
             notes.append(f"[The command was stopped: {self.stopped}.]")
@@ -76,7 +76,7 @@ class Finished:
 
 MAX_WRITTEN = 100_000_000
 TICK_SECONDS = 0.1
-CENSUS_SECONDS = 0.5
+COUNT_SECONDS = 0.5
 
 
 class Output:
@@ -90,7 +90,7 @@ class Output:
         self._head, self._tail = bytearray(), b""
 
     def read(self) -> bool:
-        """Returns whether there was anything."""
+        """Read what is waiting in the pipe, and return whether there was anything."""
         try:
             piece = os.read(self.reader, 1 << 16)
         except BlockingIOError:
@@ -107,7 +107,7 @@ class Output:
 
     def kept(self) -> bytes:
         gap = f"\n[{self.size - self._limit:,} bytes of output are left out here.]\n"
-        return bytes(self._head) + gap.encode() * self.cut + self._tail
+        return bytes(self._head) + (gap.encode() if self.cut else b"") + self._tail
 
     def close(self) -> None:
         os.close(self.reader)
@@ -117,7 +117,7 @@ class Output:
 def watch(
     confined: Confined, outputs: list[Output], limits: SandboxSettings, stopped: Event
 ) -> str | None:
-    """Returns when nothing of the command runs any more: why it was stopped, if it was."""
+    """Wait until all of a command's processes have ended. Return why it was stopped, if it was."""
     try:
         return _wait(confined.process.pid, outputs, limits, stopped)
     finally:
@@ -144,8 +144,8 @@ def _wait(pid: int, outputs: list[Output], limits: SandboxSettings, stopped: Eve
                 return f"it ran for more than {limits.seconds:g} s"
             if sum(output.size for output in outputs) > MAX_WRITTEN:
                 return f"it printed more than {MAX_WRITTEN // 1_000_000} MB"
-            if now - counted > CENSUS_SECONDS:
-                if excess := _census(pid, limits):
+            if now - counted > COUNT_SECONDS:
+                if excess := _exceeded_limit(pid, limits):
                     return excess
                 counted = time.monotonic()
         return None
@@ -153,8 +153,8 @@ def _wait(pid: int, outputs: list[Output], limits: SandboxSettings, stopped: Eve
         os.close(exited)
 
 
-def _census(pid: int, limits: SandboxSettings) -> str | None:
-    """The kernel limits each process. Only a count can limit them together."""
+def _exceeded_limit(pid: int, limits: SandboxSettings) -> str | None:
+    """Return the limit that a command's processes exceed together. The kernel limits each alone."""
     processes = psutil.Process(pid).children(recursive=True)
     if len(processes) > limits.processes:
         return f"it ran more than {limits.processes:,} processes"

@@ -146,7 +146,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.close_connection:
             self.send_header("connection", "close")
         self.end_headers()
-        self.wfile.write(response.body * (self.command != "HEAD"))
+        if self.command != "HEAD":
+            self.wfile.write(response.body)
 
     def _relay(self, upstream: socket.socket) -> None:
         self.close_connection = True

@@ -15,7 +15,7 @@ from chordal import Call, CallError, InvalidInput, Setup
 from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
 from chordal_capabilities.sandbox.guard import Guard
 from chordal_capabilities.sandbox.process import Finished, Output, watch
-from chordal_capabilities.sandbox.settings import Cell, SandboxSettings
+from chordal_capabilities.sandbox.settings import Confinement, SandboxSettings
 from chordal_capabilities.sandbox.stash import Stash
 from chordal_capabilities.workspace import Workspace, real, tenants
 
@@ -27,9 +27,11 @@ _SOURCES = ("platform/chordal", "workers/chordal_workers", "capabilities/chordal
 
 
 def activated() -> Path | None:
-    """The environment that was active when the worker started. Its programs are on the worker's
-    `PATH` and so protected. Those of one that merely lies in the workspace are not, and a `git`
-    written there would pass for the one that an allow rule names."""
+    """Return the virtual environment that was active when the worker started.
+
+    Its programs are on the worker's `PATH`, so they are protected. An inactive environment in the
+    workspace is not protected, and a `git` written there would pass for the real one.
+    """
     if name := os.environ.get("VIRTUAL_ENV"):
         folder = Path(name).resolve()
         if folder / "bin" in (Path(each).resolve() for each in os.get_exec_path()):
@@ -60,7 +62,7 @@ def readable(workspace: Path) -> list[Path]:
 
 
 def hints(workspace: Path) -> dict[str, str]:
-    """By what a command prints when it has missed the workspace's own environment."""
+    """Return advice to use the workspace's `.venv`, by what a command prints without it."""
     own = workspace / ".venv"
     if not (own / "pyvenv.cfg").exists() or own in (activated(), Path(sys.prefix).resolve()):
         return {}
@@ -262,7 +264,7 @@ class Sandbox:
                 from chordal_capabilities.sandbox.proxy_server import serving
 
                 channel = stack.enter_context(serving(proxy, call))
-            cell = Cell(
+            confinement = Confinement(
                 ["/bin/sh", "-c", limited, "sandbox", *command],
                 folder or (box.root if workspace else Path("/usr")),
                 box._environment | dict(environment),
@@ -275,7 +277,7 @@ class Sandbox:
                 (source.fileno(), outputs[0].writer, outputs[-1].writer),
                 channel,
             )
-            confined = confine(cell)
+            confined = confine(confinement)
             stopped = watch(confined, outputs, settings, call.stopped)
         if fence.refused:
             call.note("set_aside", {"paths": fence.refused})

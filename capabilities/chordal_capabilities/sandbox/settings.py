@@ -54,7 +54,7 @@ LAUNCHER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("launcher.p
 
 
 @dataclass(frozen=True)
-class Cell:
+class Confinement:
     command: Sequence[str]
     folder: Path
     environment: dict[str, str]

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, StringConstraints, field_validator
 
 from chordal import CallError, Document, InvalidInput, Record
-from chordal_capabilities.workspace import explained
+from chordal_capabilities.workspace import explained, real
 from chordal_capabilities.workspace.rules import HIDDEN_NAME, holds_private_key
 
 FILE = "SKILL.md"
@@ -21,7 +21,7 @@ Name = Annotated[str, Field(pattern=r"^[a-z0-9]+(-[a-z0-9]+)*$", max_length=64)]
 Description = Annotated[
     str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)
 ]
-"""Within the format's limit, which a skill that is saved here keeps to. Published ones don't."""
+"""The format's limit. It binds skills that are saved here; published ones often exceed it."""
 
 _PARTS = re.compile(r"(\s*---[ \t]*\n.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
 # YAML would refuse `description: Set up: hooks`, and cut `description: Post to #ops` short.
@@ -92,7 +92,7 @@ class Skill:
 
 
 def _quoted(field: re.Match[str]) -> str:
-    """On as many lines as before, so that errors name the right one."""
+    """Quote a field's text. It keeps its number of lines, so that errors name the right one."""
     if re.search(r"\n\s+[\w-]+:\s", field[2]):
         return field[0]  # More likely a field that is wrongly indented, which YAML will say.
     text = json.dumps(" ".join(field[2].split()), ensure_ascii=False)
@@ -123,7 +123,7 @@ def is_plain(name: str) -> bool:
 
 def locate(skill: Skill, name: str) -> Path:
     if is_plain(name):
-        top, file = skill.folder.resolve(), Path(os.path.realpath(skill.folder / name))
+        top, file = skill.folder.resolve(), real(skill.folder / name)
         if is_plain(os.path.relpath(file, top)) and file.is_file() and not holds_private_key(file):
             return file
     files = ", ".join(listing(skill)) or "none"
