@@ -59,9 +59,9 @@ def open_desk(notion):
     return open_desk
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def desk(open_desk, tmp_path_factory, notion):
     # Another host that commands may reach, and Notion scripts may not.
     project = f"notion: {{}}\nsandbox: {{hosts: {{other.test: {{url: '{notion.url}'}}}}}}"
     with open_desk(tmp_path_factory.mktemp("notion"), {"chordal.yaml": project}) as cluster:
-        yield cluster.start().desk
+        yield cluster.start_as_one().desk
