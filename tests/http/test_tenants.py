@@ -54,6 +54,19 @@ def test_the_command_line_changes_one_part_of_a_budget(served):
     served.client.reset_tenant("a/b")
 
 
+def test_the_list_has_what_each_tenant_spent_in_its_own_period(served, unique):
+    names = [f"{unique}-{per}" for per in ("day", "month")]
+    served.client.set_tenant(names[0], budget={"tokens": 10**6, "per": "day"})
+    used = [served.run(name, tenant=name, search=0)["usage"]["total_tokens"] for name in names]
+    until(lambda: all(served.client.stats(tenant=name) for name in names))
+    listed = [each for each in served.client.tenants() if each.name in names]
+    assert listed == [*map(served.client.tenant, names)]
+    assert [(each.spending.per, each.spending.tokens) for each in listed] == [
+        ("day", used[0]),
+        ("month", used[1]),
+    ]
+
+
 def test_deleting_a_conversation_leaves_the_tenants_spending(served, ops, unique):
     used = served.run("Hi.", tenant=unique, conversation="chat", search=0)["usage"]["total_tokens"]
     ops.delete(f"/conversations/chat?tenant={unique}").raise_for_status()

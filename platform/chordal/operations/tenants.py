@@ -1,5 +1,6 @@
 """Reading how tenants stand, and changing their settings at run time."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,9 @@ from chordal.core.quotas import Budget, Period, Spending, Tenant, TenantSettings
 from chordal.core.record import Record
 from chordal.core.reports import SpendingFilter, Stats
 from chordal.core.task import Key
-from chordal.engine.spending import ReadStats, archived_usage
+from chordal.engine.spending import ReadStats
 from chordal.engine.stores import Stores
+from chordal.ledger.tenants import TenantStatus
 
 
 class _Named(Record):
@@ -21,6 +23,11 @@ def _checked(name: str | int) -> str:
     return _Named.parse({"tenant": name}, "The name").tenant
 
 
+def _period(status: TenantStatus) -> Period:
+    budget = status.settings.budget
+    return Period.at(budget.per if budget else "month", status.now)
+
+
 class Tenants:
     def __init__(self, stores: Stores, stats: ReadStats) -> None:
         """`stats` blocks."""
@@ -29,14 +36,33 @@ class Tenants:
         self._stats = stats
 
     async def read(self, name: str | int) -> Tenant:
+        name = _checked(name)
+        status = await self._settings.read(name)
+        archived = await self._archived(_period(status), name)
+        return await self._tenant(name, status, archived.get(name))
+
+    async def read_all(self) -> list[Tenant]:
+        """Query the archive once for each period, however many tenants there are."""
+        month = Period.at("month", await self._stores.ledger.now())
+        archived = {month: await self._archived(month)}
+        names = sorted(filter(None, {*await self._settings.named(), *archived[month]}))
+        statuses = await asyncio.gather(*map(self._settings.read, names))
+        for period in {*map(_period, statuses)} - {month}:
+            archived[period] = await self._archived(period)
+        return await asyncio.gather(
+            *(
+                self._tenant(name, status, archived[_period(status)].get(name))
+                for name, status in zip(names, statuses, strict=True)
+            )
+        )
+
+    async def _tenant(self, name: str, status: TenantStatus, archived: Stats | None) -> Tenant:
         """The ledger counts what a budget limits, as it is spent. The archive has the rest, of the
         tasks that have ended."""
-        name = _checked(name)
-        settings, overrides, queued, now = await self._settings.read(name)
-        budget = settings.budget or Budget(cost=0)
-        period = Period.at(budget.per, now)
-        used = await in_thread(archived_usage, self._stats, name, period)
-        spent = {"cost": used.cost or 0, "tokens": used.total_tokens}
+        settings, overrides, queued, _ = status
+        budget, period = settings.budget or Budget(cost=0), _period(status)
+        cost, tokens = (archived.cost or 0, archived.tokens) if archived else (0, 0)
+        spent = {"cost": cost, "tokens": tokens}
         for account in budget.accounts(name, period):
             counted = await self._stores.ledger.accounts.spent(account)
             spent[account.unit] = max(spent[account.unit], counted)
@@ -50,11 +76,6 @@ class Tenants:
         return Tenant(
             name=name, settings=settings, overrides=overrides, spending=spending, queued=queued
         )
-
-    async def read_all(self) -> list[Tenant]:
-        month = Period.at("month", await self._stores.ledger.now())
-        names = {*await self._settings.named(), *(row.name for row in await self._archived(month))}
-        return [await self.read(name) for name in sorted(names) if name]
 
     async def change(self, name: str | int, fields: Mapping[str, Any]) -> Tenant:
         tenant, settings = _checked(name), TenantSettings.parse(fields, "The settings")
@@ -70,6 +91,6 @@ class Tenants:
         await self._stores.replicas.lasting(lambda: self._settings.reset(_checked(name)))
         return await self.read(name)
 
-    async def _archived(self, period: Period) -> list[Stats]:
-        filter = SpendingFilter(after=period.start.timestamp())
-        return await in_thread(self._stats, filter)
+    async def _archived(self, period: Period, tenant: str | None = None) -> dict[str, Stats]:
+        filter = SpendingFilter(tenant=tenant, after=period.start.timestamp())
+        return {row.name: row for row in await in_thread(self._stats, filter)}
