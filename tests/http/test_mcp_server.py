@@ -55,6 +55,7 @@ TOKENS = {
     "bot": "bot-token",
     "boss": "boss-token",
     "north": {"token": "north-token", "tenant": "north"},
+    "kiosk": {"token": "kiosk-token", "agents": ["greeter"]},
 }
 ACCEPT = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": "2025-11-25"}
 
@@ -138,6 +139,12 @@ def test_a_tenants_token_calls_as_that_tenant_and_sees_no_errors_text(served):
     assert texts(call("bot", "chart", broken=True)) == ["No table sales_2027."]
     assert "sales_2027" not in str(call("north", "chart", broken=True))
     assert served.api(None).post("/mcp", json=message("add")).status_code == 401
+
+
+def test_a_token_calls_no_agent_but_its_own(served, unique):
+    result = served.api("kiosk").post("/mcp", json=message("clerk", prompt=unique)).json()["result"]
+    assert result["isError"] and "may not use the agent 'clerk'" in texts(result)[0]
+    assert not served.model.seen(unique)
 
 
 def start(served, order, token="bot", **headers):
@@ -263,6 +270,5 @@ def rpc(method, params=None, **fields):
     ids=lambda value: str(value)[:30],
 )
 def test_a_malformed_request_gets_the_protocols_own_error(served, body, headers, status, code):
-
     response = served.api("bot").post("/mcp", content=body, headers=headers)
     assert (response.status_code, response.json()["error"]["code"]) == (status, code)

@@ -18,7 +18,14 @@ from chordal.config.project import Config
 from chordal.core.call import Arguments
 from chordal.core.capability import FINDER, PAGER, Definition
 from chordal.core.catalog import Catalog
-from chordal.core.errors import InvalidInput, NotFound, TaskCancelled, TaskFailed, no_such, unknown
+from chordal.core.errors import (
+    InvalidInput,
+    NotFound,
+    TaskCancelled,
+    TaskFailed,
+    no_such,
+    unknown,
+)
 from chordal.core.events import Called, Returned
 from chordal.core.task_state import TaskState
 from chordal.interfaces.http.access import MCP_CALLER, Access
@@ -84,7 +91,7 @@ class Tools:
         self._offered: dict[str, Definition] = {}
 
     async def _current(self) -> dict[str, Definition]:
-        """By the names that callers know."""
+        """Return the offered capabilities, by the names that callers know."""
         catalog = await self._client.catalog()
         if catalog.version != self._catalog.version:
             offered = (each for name, each in catalog.capabilities.items() if self._offers(name))
@@ -133,6 +140,8 @@ class Tools:
         if key and (earlier := await self._earlier(caller, key)):
             return earlier
         try:
+            if definition.name in self._catalog.agents:
+                await caller.check_agent(definition.name)
             return await self._submit(caller, definition.name, arguments, key)
         except InvalidInput as error:
             return failure(str(error))
@@ -214,7 +223,7 @@ class Tools:
             )
 
     async def cancel(self, caller: Access, call: OpenCall) -> None:
-        """A call that had begun stays unanswered, so that a repeat first hears what came of it."""
+        """Cancel the task. A call that had begun stays unanswered, so a repeat gets its outcome."""
         await caller.cancel(call.task_id)
         if (await caller.task(call.task_id)).find(Called):
             await self._note(call)
@@ -265,7 +274,7 @@ def _key(caller: Access, name: str, arguments: Arguments) -> str:
 
 
 def _error(caller: Access, state: TaskState) -> str:
-    """A tenant's token gets no error's own text, as on the REST API."""
+    """Say why a call failed. A tenant's token doesn't get the error's text, as on the REST API."""
     denied = [each for each in state.decisions.values() if each.verdict == "denied"]
     if denied and not state.find(Called):
         return f"The call was {denied[-1]}. It did not run."
