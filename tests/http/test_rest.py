@@ -9,10 +9,11 @@ from pathlib import Path
 
 import httpx2
 import pytest
+from fastapi import HTTPException
 
 from chordal.config.settings import Settings
 from chordal.core.errors import InvalidInput
-from chordal.interfaces.http import tokens
+from chordal.interfaces.http import streams, tokens
 from chordal.interfaces.http.middleware import MAX_BODY_BYTES
 from chordal_workers.testing.cluster import WAIT_SECONDS, until
 from chordal_workers.testing.model import call
@@ -214,6 +215,19 @@ def test_many_streams_starve_nothing_and_end_with_their_readers(served, ops, uni
         ops.post(f"/tasks/{abandoned}/cancel")
         ops.post(f"/holds/{hold['id']}/approve")
         assert [*events(last.iter_lines())][-1][1]["type"] == "finished"
+
+
+def test_a_users_streams_do_not_count_against_a_namesake_in_another_tenant(monkeypatch):
+    monkeypatch.setattr(streams, "MAX_STREAMS", 1)
+    north, south = (tokens.Holder(name="1", user="1", tenant=each) for each in ("north", "south"))
+    counted = streams.Streams()
+    with (
+        counted.open(north),
+        counted.open(south),
+        pytest.raises(HTTPException, match="429"),
+        counted.open(north),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(

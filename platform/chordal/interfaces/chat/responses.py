@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from chordal.core.errors import ChordalError
 from chordal.interfaces.chat.reply import End, Interrupt, Reply
-from chordal.interfaces.http.access import Access
+from chordal.interfaces.http.access import Access, access_of
 from chordal.interfaces.http.streams import until_disconnect
 
 Handler = Callable[[Access, Request], Awaitable[Response]]
@@ -23,8 +23,8 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        caller = Access(request.app.state.client, request.state.holder)
-        with request.app.state.streams.open(caller.holder.name), suppress(ClientDisconnect):
+        caller = await access_of(request)
+        with request.app.state.streams.open(caller.holder), suppress(ClientDisconnect):
             response = await self._handler(caller, request)
             await response(scope, receive, send)
 

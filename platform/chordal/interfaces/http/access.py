@@ -75,11 +75,12 @@ class Access:
         By default an end user gets only the project's own, if it has any. The built-in agent has
         no `only` and no guards, so it would be a way around theirs.
         """
-        catalog, globs = await self.client.catalog(), self.holder.agents
+        globs = self.holder.agents
         if globs is None and self.holder.user:
             catalog = await self.client.published_catalog()  # Modules may define agents too.
             names = {*catalog.agents} or {DEFAULT_AGENT}
         else:
+            catalog = await self.client.catalog()
             names = {DEFAULT_AGENT, *catalog.agents}
         if globs is not None:
             names = {name for name in names if any(fnmatchcase(name, glob) for glob in globs)}
@@ -164,6 +165,12 @@ class Access:
         if self.holder.tenant:
             raise Forbidden(f"{reason}, and this token is limited to one tenant.")
 
+    def require_deciding_operator(self, action: str) -> None:
+        """For a change that affects other people's tasks. `action` completes "may ..."."""
+        self.require_operator(f"Only an operator may {action}")
+        if self.holder.decide is not True:
+            raise Forbidden(f"Only a token that may decide holds may {action}.")
+
     async def signal(self, task_id: str, name: str, value: Any, key: str) -> None:
         if not any(fnmatchcase(name, glob) for glob in self.holder.signals):
             raise Forbidden(f"This token may not send the signal {name!r}. {needs('signals')}")
@@ -227,13 +234,10 @@ class Access:
                 "Use another token, or `chordal approve`."
             )
 
-    async def status(self) -> dict[str, Any]:
-        self.require_operator("The status covers every tenant")
-        return await self.client.status()
 
-
-async def _access(request: fastapi.Request) -> Access:
+async def access_of(request: fastapi.Request) -> Access:
+    """Return the access of a request that the middleware has admitted."""
     return Access(request.app.state.client, request.state.holder)
 
 
-Caller = Annotated[Access, fastapi.Depends(_access)]
+Caller = Annotated[Access, fastapi.Depends(access_of)]

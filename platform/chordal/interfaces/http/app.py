@@ -44,7 +44,7 @@ CONSOLE = Path(__file__).with_name("console")
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, object]:
-        """With the token that `Door` asks for, which no route declares."""
+        """Add the token that the middleware asks for, which no route declares."""
         schema = super().openapi()
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         return schema | {"security": [{"token": []}]}
@@ -111,7 +111,7 @@ GRACE_SECONDS = 5
 
 
 def run(client: Client, tokens: Tokens, listener: socket.socket, ready: Callable[[], None]) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM."""
     # It stays up, so its index catches up in the background, as a worker's does.
     client.aio.connection.catch_up_seconds = 0
     app = create_app(client, tokens)

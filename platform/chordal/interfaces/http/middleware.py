@@ -14,6 +14,7 @@ from chordal.core.errors import Code
 from chordal.core.files import MAX_FILE_BYTES
 from chordal.core.record import explain
 from chordal.interfaces.http.tokens import Tokens
+from chordal.interfaces.http.views import UNAVAILABLE
 
 _STATUSES = {
     errors.Forbidden: 403,
@@ -54,7 +55,7 @@ def refusal(
     headers: Mapping[str, str] | None = None,
     error: errors.ChordalError | None = None,
 ) -> Response:
-    """In the form of the protocol that the path belongs to."""
+    """Build an error response, in the form of the protocol that the path belongs to."""
     body: dict[str, Any] = {"error": message}
     protocol = scope["path"][1:].partition("/")[0]
     if status == 422 and protocol in ("v1", "ag-ui", "ai-sdk"):
@@ -75,8 +76,7 @@ def install(app: FastAPI) -> None:
     async def ours(request: Request, error: errors.ChordalError) -> Response:
         status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
         if status == 503 and request.state.holder.tenant:
-            # With no addresses.
-            return refusal(request.scope, 503, "The service is unavailable. Try again.")
+            return refusal(request.scope, 503, UNAVAILABLE)
         return refusal(request.scope, status, str(error), error=error)
 
     @app.exception_handler(HTTPException)
@@ -112,8 +112,11 @@ _HEADERS = [
 
 
 class Middleware:
-    """It stands before the routes, so a new route needs a token unless it is listed here, and no
-    body is read for a stranger. No cookie counts, so another site's page can't act for a user."""
+    """Checks the token and the body's size before any route runs.
+
+    So a new route needs a token unless `_PUBLIC` lists it, and no body is read without a token.
+    Cookies are ignored, so another site's page can't act for a user.
+    """
 
     def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
         self._app = app
@@ -165,7 +168,7 @@ def _too_large(scope: Scope) -> str:
 
 
 def _limited(scope: Scope, receive: Receive) -> Receive:
-    """For a body that comes in chunks, with no length ahead of it."""
+    """Apply the size limit to a body that comes in chunks, with no Content-Length."""
     size = 0
 
     async def counting() -> Message:

@@ -8,7 +8,6 @@ from pydantic import Field
 from chordal.core.agent import MAX_OFFERED
 from chordal.core.capability import Definition
 from chordal.core.catalog import Offer
-from chordal.core.errors import Forbidden
 from chordal.core.record import Record
 from chordal.core.reports import Stats, StatsFilter
 from chordal.core.schemas import schema_for
@@ -102,24 +101,19 @@ async def get_stats(caller: Caller, filter: Annotated[StatsFilter, Query()]) -> 
 @router.get("/status")
 async def get_status(caller: Caller) -> dict[str, Any]:
     """Read counts of tasks and holds, and each queue's load and workers."""
-    return await caller.status()
+    caller.require_operator("The status covers every tenant")
+    return await caller.client.status()
 
 
 @router.post("/pause")
 async def pause(caller: Caller, subject: Subject) -> dict[str, Any]:
     """Stop starting the steps of an agent or a capability."""
-    _check_may_pause(caller)
+    caller.require_deciding_operator("pause and resume")
     return (await caller.client.pause(subject.name, subject.kind, caller.holder.name)).plain()
 
 
 @router.post("/resume")
 async def resume(caller: Caller, subject: Subject) -> dict[str, Any]:
     """End a pause, and return the pause that was ended."""
-    _check_may_pause(caller)
+    caller.require_deciding_operator("pause and resume")
     return (await caller.client.resume(subject.name, subject.kind)).plain()
-
-
-def _check_may_pause(caller: Caller) -> None:
-    caller.require_operator("A pause stops every tenant")
-    if caller.holder.decide is not True:
-        raise Forbidden("Only a token that may decide holds may pause and resume.")

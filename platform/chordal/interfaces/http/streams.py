@@ -16,6 +16,7 @@ from chordal.core.events import Streamed
 from chordal.core.journal import Event
 from chordal.core.task_state import TaskState
 from chordal.interfaces.http.access import Caller
+from chordal.interfaces.http.tokens import Holder
 
 MAX_STREAMS = 5000
 """For each token."""
@@ -24,25 +25,28 @@ router = APIRouter(tags=["tasks"])
 
 
 class Streams:
-    """The open ones, by token. Waiting takes no thread and no connection to Redis."""
+    """Counts the open streams of each token. Waiting takes no thread and no connection to Redis."""
 
     def __init__(self) -> None:
-        self._open: Counter[str] = Counter()
+        self._open: Counter[tuple[str | None, str]] = Counter()
         self._waits: set[asyncio.Timeout] = set()
         self._stopping = False
 
     @contextmanager
-    def open(self, name: str) -> Iterator[None]:
-        if self._open[name] >= MAX_STREAMS:
+    def open(self, holder: Holder) -> Iterator[None]:
+        key = holder.tenant, holder.name  # Users of different tenants may have the same name.
+        if self._open[key] >= MAX_STREAMS:
             raise HTTPException(429, f"This token has {MAX_STREAMS} event streams open already.")
-        self._open[name] += 1
+        self._open[key] += 1
         try:
             yield
         finally:
-            self._open[name] -= 1
+            self._open[key] -= 1
+            if not self._open[key]:
+                del self._open[key]
 
     async def follow(self, events: AsyncGenerator[Event, None]) -> AsyncIterator[Event]:
-        """The events, until they end or the server stops."""
+        """Yield the events until they end or the server stops."""
         # It is too late for an error's status. The reader gets it on reconnecting.
         with suppress(ChordalError, TimeoutError, StopAsyncIteration):
             async with aclosing(events):
@@ -65,19 +69,19 @@ async def _task(caller: Caller, id: str) -> TaskState:
     return await caller.task(id)
 
 
-async def _place(caller: Caller, request: Request) -> AsyncIterator[None]:
-    with request.app.state.streams.open(caller.holder.name):
+async def _counted(caller: Caller, request: Request) -> AsyncIterator[None]:
+    with request.app.state.streams.open(caller.holder):
         yield
 
 
-async def disconnect(receive: Receive) -> None:
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
     """Do the work of a response, and cancel it if the caller leaves first."""
-    working, leaving = asyncio.create_task(work), asyncio.create_task(disconnect(receive))
+    working, leaving = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         if working.done():
@@ -92,7 +96,7 @@ async def stream_events(
     caller: Caller,
     request: Request,
     progress: Annotated[TaskState, Depends(_task)],
-    _open: Annotated[None, Depends(_place)],
+    _open: Annotated[None, Depends(_counted)],
     after: Annotated[int, Query(ge=0, description="How many events to skip.")] = 0,
     follow: Annotated[bool, Query(description="Whether to wait for further events.")] = True,
     last_event_id: Annotated[int | None, Header(ge=0, description="Overrides `after`.")] = None,

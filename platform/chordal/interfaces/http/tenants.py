@@ -30,18 +30,12 @@ async def get_tenant(caller: Caller, name: str) -> Tenant:
 @router.patch("/{name:path}")
 async def set_tenant(caller: Caller, name: str, settings: TenantSettings) -> Tenant:
     """Override the project file in the fields that are given. Null lifts a limit."""
-    _check_may_change(caller)
+    caller.require_deciding_operator("change a tenant's settings")
     return await caller.client.set_tenant(name, **cast(TenantFields, settings.given()))
 
 
 @router.post("/{name:path}/reset")
 async def reset_tenant(caller: Caller, name: str) -> Tenant:
     """Go back to the project file's settings."""
-    _check_may_change(caller)
+    caller.require_deciding_operator("change a tenant's settings")
     return await caller.client.reset_tenant(name)
-
-
-def _check_may_change(caller: Caller) -> None:
-    caller.require_operator("Only an operator may change a tenant's settings")
-    if caller.holder.decide is not True:
-        raise Forbidden("Only a token that may decide holds may change a tenant's settings.")

@@ -29,7 +29,8 @@ _OF_A_TENANT = {
     "models": (),
     "signals": (),
 }
-"""Such a token is often a customer's, who must not approve their own refund or raise its limit."""
+"""The defaults of a tenant's token. It is often a customer's, who must not approve their own
+refund or raise its limit."""
 
 
 class Holder(Record):
@@ -40,7 +41,7 @@ class Holder(Record):
     user: Key | None = None
     """The one user of that tenant whose tasks and holds it may have to do with."""
     decide: StrictBool | Literal["questions"] = True
-    """Whether it may approve, deny and answer; or the last two, of questions alone."""
+    """Whether it may decide holds. With `questions`, it may only answer or deny questions."""
     context: StrictBool = True
     """Whether it may set a task's `context`, which capabilities trust."""
     documents: StrictBool | Literal["read"] = True
@@ -109,7 +110,7 @@ def _holder_of(identity: "Identity") -> Holder:
 
 
 def load(settings: Settings) -> Tokens:
-    """Those of CHORDAL_API_TOKENS, or else the project's own one, in the user's name."""
+    """Load CHORDAL_API_TOKENS. If it is unset, use the project's own token, in the user's name."""
     login = None
     if settings.jwt or settings.jwt_secret:
         from chordal.interfaces.http.login import Login
@@ -131,7 +132,7 @@ def own_token_file(settings: Settings) -> Path:
 
 
 def own_token(settings: Settings) -> str:
-    """Made on first use, and kept until its file is deleted."""
+    """Return the project's token. It is made on first use, and kept until its file is deleted."""
     file = own_token_file(settings)
     with FileLock(file.with_suffix(".lock")):
         file.touch(0o600)
@@ -144,7 +145,7 @@ HOST, PORT = "127.0.0.1", 8000
 
 
 def listen(host: str, port: int | None) -> socket.socket:
-    """With no port, the usual one or, if that is taken, any."""
+    """Open the server's socket. With no port, use 8000, or any free port if that is taken."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, PORT if port is None else port), family=family)
@@ -159,7 +160,10 @@ def listen(host: str, port: int | None) -> socket.socket:
 
 
 def facts(settings: Settings, listener: socket.socket) -> dict[str, Any]:
-    """A token is told only on the embedded stack: elsewhere the output may be a log."""
+    """Return the server's addresses.
+
+    The token is included only on the embedded stack. Elsewhere the output may go to a log.
+    """
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": HOST, "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -37,6 +37,8 @@ from chordal.core.task_state import TaskState
 
 TASK_FAILED = "The task failed. The operator can see why."
 CALL_FAILED = "The call failed. The operator can see why."
+UNAVAILABLE = "The service is unavailable. Try again."
+"""In place of the text of `Unavailable`, which may have addresses."""
 HOLD_REASON = "it needs a person's decision"
 
 _AGENT = ("name", "description", "input", "output")

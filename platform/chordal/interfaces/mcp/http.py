@@ -1,6 +1,5 @@
 """The streamable HTTP transport. A quick call is answered as JSON, and a slow one as a stream."""
 
-import asyncio
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Mapping
 from secrets import token_hex
@@ -15,8 +14,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from chordal.interfaces.http.access import Access
-from chordal.interfaces.http.streams import disconnect
+from chordal.interfaces.http.access import access_of
+from chordal.interfaces.http.streams import until_disconnect
 from chordal.interfaces.mcp.protocol import Request, Server, parse, refusal
 from chordal.interfaces.mcp.tools import Json
 
@@ -76,19 +75,15 @@ async def serve(server: Server, scope: Scope, receive: Receive, send: Send) -> N
             resumable = not request.is_modern and (notification or is_primed)
             await reply.event(notification, _event_id(task_id, request) if resumable else "")
 
-    caller = Access(http.app.state.client, http.state.holder)
-    request = Request(caller, message, on_wait, headers)
-    with http.app.state.streams.open(caller.holder.name):
-        answering = asyncio.ensure_future(server.answer(request, task_id))
-        leaving = asyncio.ensure_future(disconnect(receive))
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                await server.sent(request, answering.result())
-                await _respond(request, answering.result(), reply, is_resumed=bool(task_id))
-        finally:  # The task goes on, and an identical call will join it.
-            answering.cancel()
-            leaving.cancel()
+    async def answer() -> None:
+        response = await server.answer(request, task_id)
+        await server.sent(request, response)
+        await _respond(request, response, reply, is_resumed=bool(task_id))
+
+    request = Request(await access_of(http), message, on_wait, headers)
+    with http.app.state.streams.open(request.caller.holder):
+        # If the caller leaves, the task goes on, and an identical call will join it.
+        return await until_disconnect(receive, answer())
 
 
 async def _respond(

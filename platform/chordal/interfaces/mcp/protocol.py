@@ -32,6 +32,7 @@ from chordal.core.record import explain
 from chordal.core.task import State
 from chordal.core.task_state import TaskState
 from chordal.interfaces.http.access import Access
+from chordal.interfaces.http.views import UNAVAILABLE
 from chordal.interfaces.mcp.tools import Json, OpenCall, Tools, UnknownTool
 
 TASKS = "io.modelcontextprotocol/tasks"
@@ -115,7 +116,7 @@ class Server:
         return {"jsonrpc": "2.0", "id": id, "result": result}
 
     async def sent(self, request: Request, response: Json | None) -> None:
-        """From here on, an identical call is a new call."""
+        """Note that the result was sent. From now on, an identical call is a new call."""
         if request.call and response and "result" in response:
             await self._tools.answered(request.call)
 
@@ -264,8 +265,8 @@ def _as_mcp_error(caller: Access, error: Exception) -> MCPError:
         return MCPError(types.INVALID_PARAMS, explain(error, lambda _: "Invalid params"))
     if isinstance(error, UnknownTool | NotFound):
         return MCPError(types.INVALID_PARAMS, str(error))
-    if isinstance(error, Unavailable) and caller.holder.tenant:  # Its text may have addresses.
-        return MCPError(types.INTERNAL_ERROR, "The service is unavailable. Try again.")
+    if isinstance(error, Unavailable) and caller.holder.tenant:
+        return MCPError(types.INTERNAL_ERROR, UNAVAILABLE)
     if isinstance(error, ChordalError):
         return MCPError(types.INTERNAL_ERROR, str(error))
     logger.error("An MCP request failed.", exc_info=error)

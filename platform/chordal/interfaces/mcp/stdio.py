@@ -15,7 +15,7 @@ from chordal.interfaces.mcp.tools import QUICK_SECONDS, Json
 
 
 async def serve(client: AsyncClient, tenant: str | None) -> None:
-    """Until the input ends. Calls that are still open go on as tasks."""
+    """Serve until the input ends. Calls that are still open go on as tasks."""
     server = Server(client, client.connection.config())
     holder = {"name": f"{client.connection.user} (stdio)", "tenant": tenant, "decide": False}
     caller = Access(client, Holder.parse(holder, "--tenant"))
