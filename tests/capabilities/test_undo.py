@@ -131,7 +131,8 @@ def test_the_command_undoes_from_elsewhere_and_can_be_taken_back(here, cluster, 
     undone = json.loads(chordal(task["id"], "--json", "--by", "ops"))
     assert here.state() == before
     assert [each.by for each in cluster.client.task(undone["id"]).decisions.values()] == ["ops"]
-    assert here.undo(task).report.startswith("Nothing to undo")
+    again = here.undo(task)
+    assert again.report.startswith("Nothing to undo") and undone["changed"] and not again.changed
     assert here.undo(undone).whole
     assert here.state() == after
 

@@ -100,7 +100,10 @@ def load(setup: Setup) -> None:
             tasks: The ids of the task and its subtasks.
         """
         changes, unknown = of_tasks(call, tasks)
-        return _result(restorer(call, changes).restore(call, changes, unknown))
+        reversal = restorer(call, changes).restore(call, changes, unknown)
+        if reversal.moves:  # `chordal undo` then says how to take the undo back.
+            call.note("undone", {"paths": len(reversal.moves)})
+        return _result(reversal)
 
     setup.provide("the built-in undo", [create_checkpoint, undo_last_change, undo_task])
 

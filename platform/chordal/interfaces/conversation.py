@@ -28,21 +28,23 @@ class Undone:
     report: str
     whole: bool
     """False if anything was left as it is. The report says what and why."""
+    changed: bool
+    """Whether any file was restored or removed."""
 
 
 def undo(client: Client, task_id: str, by: str | None = None) -> Undone:
     """Undo what a finished task and its subtasks did to the workspace, in this person's name."""
-    plan, fields = _undoing(client, task_id)
-    progress = _carry_out(client, client.submit_plan(plan, **fields), by)
+    plan, fields = _undo_plan(client, task_id)
+    progress = _approve_and_wait(client, client.submit_plan(plan, **fields), by)
     (result,) = _results(progress)
     report = result.content
-    if others := sorted(acts(client, task_id) - _CHECKPOINTED):
+    if others := sorted(side_effects(client, task_id) - _CHECKPOINTED):
         report += f"\nUndo covers only files. Whatever else these did stands: {', '.join(others)}"
-    return Undone(progress.task.id, report, not result.error)
+    return Undone(progress.task.id, report, not result.error, bool(progress.find("undone")))
 
 
-def acts(client: Client, task_id: str) -> set[str]:
-    """The capabilities, other than reads, that a task and its subtasks called."""
+def side_effects(client: Client, task_id: str) -> set[str]:
+    """Return the capabilities, other than reads, that a task and its subtasks called."""
     called: set[str] = set()
     for task in client.task(task_id).family(client.task):
         denied = task.denied
@@ -52,7 +54,7 @@ def acts(client: Client, task_id: str) -> set[str]:
 
 
 def preview_undo(client: Client, task_id: str) -> str:
-    plan, fields = _undoing(client, task_id)
+    plan, fields = _undo_plan(client, task_id)
     review = client.submit_plan(plan, dry_run=True, **fields)
     (call,) = client.result(review)["output"]["calls"]
     if call["action"] == "deny":
@@ -67,13 +69,13 @@ def pinned(client: Client, paths: Sequence[str], tenant: str | None = None) -> s
     if not paths:
         return ""
     calls = [{"capability": "pin_file", "arguments": {"path": path}} for path in paths]
-    progress = _carry_out(client, client.submit_plan(calls, tenant=tenant), None)
+    progress = _approve_and_wait(client, client.submit_plan(calls, tenant=tenant), None)
     if errors := [result.content for result in _results(progress) if result.error]:
         raise InvalidInput(" ".join(errors))
     return "\n\n".join(text for _, text in sorted(progress.context.items()))
 
 
-def _undoing(client: Client, task_id: str) -> tuple[dict[str, object], dict[str, Any]]:
+def _undo_plan(client: Client, task_id: str) -> tuple[dict[str, object], dict[str, Any]]:
     family = [*client.task(task_id).family(client.task)]
     for each in family:
         if not each.outcome:
@@ -86,7 +88,7 @@ def _undoing(client: Client, task_id: str) -> tuple[dict[str, object], dict[str,
     return {"title": f"Undo task {task_id}", "calls": [call]}, fields
 
 
-def _carry_out(client: Client, task_id: str, by: str | None) -> TaskState:
+def _approve_and_wait(client: Client, task_id: str, by: str | None) -> TaskState:
     """Wait for a plan, and approve its hold in the name of the person who asked for it."""
     try:
         for event in map(typed, client.events(task_id)):
@@ -102,7 +104,7 @@ def _carry_out(client: Client, task_id: str, by: str | None) -> TaskState:
 
 
 def _results(progress: TaskState) -> list[Result]:
-    """Of the calls themselves, without those of their reviews."""
+    """Return the results of the plan's calls, without those of their reviews."""
     steps = [event.step for event in progress.find(Called)]
     return [progress.results[step] for step in steps if step in progress.results]
 
@@ -144,7 +146,7 @@ class Conversation:
         return True
 
     def send(self, prompt: str, stream: bool, limits: LimitsFields | None = None) -> str:
-        """`limits` can only tighten the agent's own."""
+        """Submit a message and return its task's id. `limits` can only tighten the agent's."""
         kept: dict[str, Any] = {"agent": self.agent, "pins": self.pins, "model": self._model}
         if self.items:
             kept["items"] = [item.plain() for item in self.items]
@@ -191,9 +193,9 @@ class Conversation:
         self.pins = [each for each in self.pins if path and each != path]
 
     def undo(self) -> Undone:
-        """The latest task that did more than read. Each use goes one further back."""
+        """Undo the latest task that did more than read. Each use goes one task further back."""
         while self._tasks:
-            if acts(self._client, task_id := self._tasks.pop()):
+            if side_effects(self._client, task_id := self._tasks.pop()):
                 undone = undo(self._client, task_id)
                 asked = self._client.task(task_id).summary.prompt
                 self._notes.append(f"The user undid your work for {asked!r}:\n{undone.report}")
@@ -206,7 +208,7 @@ def _prefix(client: Client) -> str:
 
 
 def latest(client: Client, tenant: str | None) -> str:
-    """The name of this person's last conversation."""
+    """Return the name of this person's last conversation."""
     for task in client.tasks(tenant=tenant, limit=RECALLED):
         if task.tenant == tenant and (task.conversation or "").startswith(_prefix(client)):
             return str(task.conversation)

@@ -21,7 +21,7 @@ def announce(settings: Settings, facts: dict[str, Any]) -> Iterator[None]:
 
 
 def find(settings: Settings) -> dict[str, Any] | None:
-    """What a running `chordal up` announced."""
+    """Return what a running `chordal up` announced, or None if it doesn't run."""
     try:
         with (settings.home / _FILE).open() as file:
             try:
@@ -33,6 +33,6 @@ def find(settings: Settings) -> dict[str, Any] | None:
     return None
 
 
-def is_fleeting(settings: Settings) -> bool:
-    """Whether the workers may end with this command."""
+def workers_are_temporary(settings: Settings) -> bool:
+    """Say whether the workers may end with this command."""
     return not settings.redis_url and find(settings) is None

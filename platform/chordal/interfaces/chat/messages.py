@@ -47,7 +47,7 @@ def inline_file(data: str, name: str | None = None, media_type: str | None = Non
 
 
 def note_of_call(name: str, arguments: str) -> str:
-    """A task's history is only text, and its model should know what has been done already."""
+    """Describe an earlier call for the model, since a task's history is only text."""
     return f"[Called {name} with {arguments}]"
 
 
@@ -70,7 +70,10 @@ def last_prompt(messages: Sequence[Message]) -> int:
 def request_of(
     caller: Access, agent: str, messages: Sequence[Message], seeded: bool = True, **fields: Any
 ) -> Request:
-    """A task for the last user message. Unless it is `seeded`, its conversation has the others."""
+    """Build the task for the last user message.
+
+    With `seeded`, the earlier messages become its history. Otherwise its conversation has them.
+    """
     last = last_prompt(messages)
     earlier = [each for each in messages[:last] if seeded and each.role != "system"]
     fields |= caller.trusted(None, {}, fields.get("user"))
@@ -86,7 +89,7 @@ def request_of(
 
 
 def digest(caller: Access, *values: object) -> str:
-    """A name for these values that no other token's holder gets. It can be a task's id."""
+    """Hash these values with the caller's identity. The result can be a task's id."""
     holder = caller.holder
     named = to_json([holder.name, holder.tenant, holder.user, *values])
     return str(UUID(bytes=sha256(named).digest()[:16], version=4))

@@ -34,8 +34,8 @@ from chordal.interfaces.chat.reply import (
     Seen,
     Writer,
     as_text,
-    keeps_its_word,
     message_id,
+    text_is_final,
 )
 from chordal.interfaces.chat.responses import Ending, Endpoint, ReplyResponse
 from chordal.interfaces.http.access import Access
@@ -85,23 +85,23 @@ async def complete(caller: Access, request: Request) -> Response:
     asked = messages.parse(Completion, await request.body())
     asked.check(agent := await _agent(caller, asked.model))
     given = asked.neutral()
-    is_live = bool(asked.stream) and keeps_its_word(agent)
+    is_live = bool(asked.stream) and text_is_final(agent)
     is_live = is_live and not (await caller.client.catalog()).has_hooks
     fields: Json = {"user": asked.user, "metadata": asked.metadata, "stream": is_live}
     task = messages.request_of(caller, agent.name, given, **fields)
     notes = _Notes(caller, asked, given, request.headers.get("idempotency-key"))
     is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-    place = await notes.start(task, is_retry)
-    writer = _Writer(asked, place, is_live, asks=not agent.output)
-    reply = Reply(caller, place.task_id, writer, Seen())
+    position = await notes.start(task, is_retry)
+    writer = _Writer(asked, position, is_live, asks=not agent.output)
+    reply = Reply(caller, position.task_id, writer, Seen())
 
     async def end(ending: Ending) -> Response | None:
         if isinstance(ending, Interrupt):
-            await notes.asked(ending.holds[0], _Place(place.task_id, reply.messages))
+            await notes.asked(ending.holds[0], _Position(position.task_id, reply.messages))
         return writer.end(ending)
 
     async def after(sent: Ending) -> None:
-        await notes.ended(place, is_answered=bool(sent) and not writer.is_broken)
+        await notes.ended(position, is_answered=bool(sent) and not writer.is_broken)
 
     return ReplyResponse(reply, end, after, stream=bool(asked.stream))
 
@@ -114,7 +114,7 @@ ROUTES = [
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     """Where a completion begins."""
 
     task_id: str
@@ -122,7 +122,7 @@ class _Place:
     """How many of the reply's messages came before a question, and so have been sent."""
 
     @classmethod
-    def of(cls, noted: str) -> "_Place":
+    def of(cls, noted: str) -> "_Position":
         task_id, skipped = noted.split()
         return cls(task_id, int(skipped))
 
@@ -147,32 +147,34 @@ class _Notes:
     def _key_of(self, given: Sequence[Message]) -> str:
         return digest(self._caller, self._head, given)
 
-    async def start(self, request: TaskRequest, is_retry: bool) -> _Place:
+    async def start(self, request: TaskRequest, is_retry: bool) -> _Position:
         key = self._own_key or self._key
         note = await self._notes.recall(key)
         self._was_unanswered = bool(note.get("unanswered"))
         noted = note.get("unanswered") or ((is_retry or self._own_key) and note.get("task"))
-        if noted and await self._joins(place := _Place.of(noted), request):
-            return place
+        if noted and await self._joins(position := _Position.of(noted), request):
+            return position
         if question := await self._question():
-            hold_id, place = question
-            await self._write(key, "task", place)
+            hold_id, position = question
+            await self._write(key, "task", position)
             with suppress(Conflict):  # It closed just now.
                 await self._caller.decide(hold_id, "answered", {"value": request.text})
-                return place
+                return position
         # The note comes first, so that no task exists that a repeat can't find.
-        place = _Place(self._own_key or str(uuid4()))
-        await self._write(key, "task", place)
-        await self._caller.client.submit_request(request, place.task_id, is_new=not self._own_key)
-        return place
+        position = _Position(self._own_key or str(uuid4()))
+        await self._write(key, "task", position)
+        await self._caller.client.submit_request(
+            request, position.task_id, is_new=not self._own_key
+        )
+        return position
 
-    async def _joins(self, place: _Place, request: TaskRequest) -> bool:
+    async def _joins(self, position: _Position, request: TaskRequest) -> bool:
         try:
-            task = await self._caller.task(place.task_id)
+            task = await self._caller.task(position.task_id)
         except NotFound:  # The first attempt didn't get as far as that, or its task was erased.
-            await self._caller.client.submit_request(request, place.task_id)
+            await self._caller.client.submit_request(request, position.task_id)
             with suppress(NotFound):
-                return bool(await self._caller.task(place.task_id))
+                return bool(await self._caller.task(position.task_id))
             return False
         if self._own_key or not task.outcome or time.time() - task.events[-1].at < RETRY_SECONDS:
             return True
@@ -183,27 +185,27 @@ class _Notes:
         called = (known.get(each.capability) for each in task.find(Called))
         return bool(task.subtasks) or any(not each or each.has_effects for each in called)
 
-    async def _question(self) -> tuple[str, _Place] | None:
+    async def _question(self) -> tuple[str, _Position] | None:
         """The open hold that the last message answers, if the reply before it was a question."""
         prompts = [at for at, each in enumerate(self._given) if each.role == "user"]
         if len(prompts) < 2:
             return None
         note = await self._notes.recall(self._key_of(self._given[: prompts[-2] + 1]))
         if "asked" in note:
-            hold_id, _, place = note["asked"].partition(" ")
+            hold_id, _, position = note["asked"].partition(" ")
             with suppress(NotFound):
                 hold, decision = await self._caller.hold(hold_id)
                 if not decision and hold.reason.strip() in self._given[prompts[-1] - 1].text:
-                    return hold_id, _Place.of(place)
+                    return hold_id, _Position.of(position)
         return None
 
-    async def asked(self, hold: Hold, place: _Place) -> None:
-        await self._write(self._key, "asked", f"{hold.id} {place}", UNANSWERED_SECONDS)
+    async def asked(self, hold: Hold, position: _Position) -> None:
+        await self._write(self._key, "asked", f"{hold.id} {position}", UNANSWERED_SECONDS)
 
-    async def ended(self, place: _Place, is_answered: bool) -> None:
+    async def ended(self, position: _Position, is_answered: bool) -> None:
         key = self._own_key or self._key
         if not is_answered:
-            await self._write(key, "unanswered", place, UNANSWERED_SECONDS)
+            await self._write(key, "unanswered", position, UNANSWERED_SECONDS)
         elif self._was_unanswered:
             await self._write(key, "unanswered", "", UNANSWERED_SECONDS)
 
@@ -216,13 +218,13 @@ class _Notes:
 class _Writer(Writer):
     """Writes completions. They can't retract text, so only text that should stand is streamed."""
 
-    def __init__(self, asked: Completion, place: _Place, is_live: bool, asks: bool) -> None:
+    def __init__(self, asked: Completion, position: _Position, is_live: bool, asks: bool) -> None:
         super().__init__()
         self._stream, self._is_live, self._asks = asked.stream, is_live, asks
         self._with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-        self._head = {"id": place.task_id, "created": int(time.time()), "model": asked.model}
-        self._task_id = place.task_id
-        self._skipped = {message_id(place.task_id, number) for number in range(place.skipped)}
+        self._head = {"id": position.task_id, "created": int(time.time()), "model": asked.model}
+        self._task_id = position.task_id
+        self._skipped = {message_id(position.task_id, number) for number in range(position.skipped)}
         self._has_text = False
         self.is_broken = False
         """Whether text that was sent has turned out wrong. Only an error follows that."""

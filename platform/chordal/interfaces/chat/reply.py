@@ -129,8 +129,8 @@ def writes_prose(agent: Agent) -> bool:
     return agent.evaluator == "tools" and not agent.output
 
 
-def keeps_its_word(agent: Agent) -> bool:
-    """Whether that text is also the answer: no check, hook or other agent follows it."""
+def text_is_final(agent: Agent) -> bool:
+    """Whether its model's text is also the answer: no check, hook or other agent follows it."""
     hooks = {parts(each)[0] for each in agent.hooks} - {"scope_guard", "safety_guard"}
     return writes_prose(agent) and not (hooks or agent.next or agent.name == AUTO)
 
@@ -144,7 +144,7 @@ class _Text:
         self._is_open = False
 
     def set(self, value: str) -> None:
-        """The text so far."""
+        """Write what is new in the text so far."""
         self.value = value
         if self._shown.startswith(value):
             return
@@ -157,7 +157,7 @@ class _Text:
         self._shown = value
 
     def close(self, value: str) -> None:
-        """The whole text."""
+        """Write the rest of the whole text, and end it."""
         if not value.startswith(self._shown):
             self._retract()
         self.set(value)

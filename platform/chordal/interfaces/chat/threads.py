@@ -22,12 +22,12 @@ from chordal.interfaces.chat.reply import writes_prose
 from chordal.interfaces.http.access import Access
 
 KEEP_SECONDS = 30 * 86400
-"""After so long a silence, a thread goes on from the messages that its front end sends."""
+"""A thread that is idle for longer starts again from the messages that its front end sends."""
 
 
 @dataclass(frozen=True)
 class Resolution:
-    """What the user made of a hold."""
+    """The user's decision on a hold."""
 
     hold_id: str
     verdict: Verdict
@@ -69,7 +69,7 @@ class Thread:
             task_id = (await self._notes.recall(self._key))[step]
         if last and last_asked == digest(self._caller, prompts[:-1]) and _is_kept(last, agent):
             conversation, seeded = last.task.request.conversation, False
-        elif last_id or len(prompts) > 1:  # The tasks that are stored tell another story.
+        elif last_id or len(prompts) > 1:  # The stored tasks don't match these messages.
             conversation, seeded = f"{self._id[:200]}/{task_id[:8]}", True
         else:
             conversation, seeded = self._id, True
@@ -81,7 +81,7 @@ class Thread:
         return await self._note(asked, task_id)
 
     async def undelivered(self) -> str | None:
-        """The last task, unless its end has been sent."""
+        """Return the last task's id, or None if the end of its reply has been sent."""
         note = await self._notes.recall(self._key)
         task_id = note.get("last", "").partition(" ")[2]
         is_due = task_id != note.get("delivered") and await self._find(task_id)
@@ -107,7 +107,7 @@ class Thread:
                 await self._caller.decide(each.hold_id, each.verdict, each.details)
 
     async def _again(self, task: TaskState) -> str:
-        """A task that takes only the last turn anew, so that no call is made twice."""
+        """Submit a task that repeats only the last turn, so that no call is made twice."""
         turn = turns_acted_on(task) + 1 if task.state is State.SUCCEEDED else None
         return await self._caller.retry(task.task.id, turn, Limits(), None, {})
 

@@ -37,10 +37,10 @@ Wait = Annotated[bool, typer.Option("--wait", help="Wait for holds to be decided
 
 
 @contextmanager
-def connect(
+def open_batch(
     quiet: bool, agent: str | None, model: str | None, context: str | None, **more: Any
 ) -> Iterator[tuple[Client, dict[str, Any]]]:
-    """Gives the client, and the keyword arguments for the run."""
+    """Connect and show progress. Yields the client, and the keyword arguments for the run."""
     options = {"agent": agent, "model": model, "context": json_object(context, "--context"), **more}
     with Client() as client:
         require_model(client, agent, model)  # Or every row would fail alike.
@@ -115,7 +115,7 @@ def batch(
 ) -> None:
     """Run an agent on each row of a file. Running the same command again resumes."""
     pace = {"max_cost": max_cost, "concurrency": concurrency, "wait": wait}
-    with connect(quiet, agent, model, context, tenant=tenant, **pace) as (client, options):
+    with open_batch(quiet, agent, model, context, tenant=tenant, **pace) as (client, options):
         try:
             tally = run_batch(
                 client, rows, out=out, files=files, file_column=file_column, **options

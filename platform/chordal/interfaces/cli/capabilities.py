@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from chordal.interfaces.cli.options import Limit, Within, admit_lag, connect, text
+from chordal.interfaces.cli.options import Limit, Within, connect, text, warn_of_index_lag
 from chordal.interfaces.cli.output import Json, emit, say, table
 
 app = typer.Typer(help="List and search the capabilities, and find near-duplicates.")
@@ -32,7 +32,7 @@ def search(
     """Show what a search for this prompt finds, and why."""
     with connect(workers=True) as client:
         found = client.search_capabilities(query, limit, tenant, agent)
-        admit_lag(client)
+        warn_of_index_lag(client)
     if json:
         return emit(found)
     rows = [
@@ -52,7 +52,7 @@ def offer(
     """Show what a task would be offered, and why not the rest."""
     with connect(workers=True) as client:
         found = client.offer(prompt, agent, tenant)
-        admit_lag(client)
+        warn_of_index_lag(client)
     if json:
         return emit(found)
     rows = [

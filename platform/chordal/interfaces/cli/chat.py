@@ -35,7 +35,7 @@ from chordal.interfaces.conversation import Conversation, latest
 
 
 class Reply:
-    """With `tail`, only as much as fits on the screen, since no more can be redrawn."""
+    """Markdown for Rich. `tail` keeps only what fits on the screen, as no more can be redrawn."""
 
     def __init__(self, text: str = "", tail: bool = False) -> None:
         self.text, self._tail = text, tail
@@ -56,7 +56,7 @@ def draw(output: Any) -> None:
 
 class MarkdownFollower(Follower):
     def __init__(self, client: Client, task_id: str, draws: bool = True) -> None:
-        """Unless it `draws`, it shows the calls and holds, and none of the replies."""
+        """With `draws=False`, show only the calls and holds, and none of the replies."""
         super().__init__(client, task_id, json=False)
         self._draws = draws
         self._reply = Reply(tail=True)
@@ -125,8 +125,8 @@ def chat(
     if not all(0 < most < math.inf for most in (max_minutes, 1 if max_cost is None else max_cost)):
         raise InvalidInput("--max-minutes and --max-cost must be more than 0.")
     settings, limits = Settings.load(), RunLimits(max_steps, max_minutes, max_cost)
-    has_say = agent or resume or conversation or settings.project_file.exists()
-    if pid_file.is_fleeting(settings) and not (has_say or model):
+    may_name_model = agent or resume or conversation or settings.project_file.exists()
+    if pid_file.workers_are_temporary(settings) and not (may_name_model or model):
         check_model(settings, None)
     with Client(settings) as client:
         name = conversation or (latest(client, tenant) if resume else None)
@@ -140,7 +140,7 @@ def chat(
             last = talk.earlier[-1]
             say(f"> {brief(last.prompt)}", "dim")
             if not (last.finished or at_terminal()) and (first := next(lines, "")):
-                _hear(talk, waiting, first)
+                _steer_or_queue(talk, waiting, first)
             follow(last.id)
         while (line := waiting.popleft() if waiting else next(lines, None)) is not None:
             word, _, rest = line.partition(" ")
@@ -190,8 +190,8 @@ def _is_command(line: str) -> bool:
     return word.startswith("/") and word[1:].isalpha()  # Not a path such as /etc/hosts.
 
 
-def _hear(talk: Conversation, waiting: deque[str], line: str) -> None:
-    """A line goes to the task under way. If it can't, it waits for that task's end."""
+def _steer_or_queue(talk: Conversation, waiting: deque[str], line: str) -> None:
+    """Send a line to the running task, or queue it until that task has ended."""
     if _is_command(line) or not talk.steer(line):
         waiting.append(line)
         say("That waits until the task has ended.", "dim")
@@ -205,7 +205,7 @@ def _work(
     goal: str,
     limits: RunLimits,
 ) -> None:
-    """An autonomous run: for a new goal, or on through the list that there is."""
+    """Run the autonomous mode for a new goal or, with none, continue the current list."""
     if not goal and all(item.state == "done" for item in talk.items):
         raise InvalidInput("No task is left to go on with. Give a goal: /autonomous GOAL")
 
@@ -239,12 +239,12 @@ def _follow(
     task_id: str,
     is_shown: bool = True,
 ) -> None:
-    """Unless it `is_shown`, the task's answer is for the autonomous mode and not printed."""
+    """Follow a task to its end. With `is_shown=False`, its answer is not printed."""
     is_drawn = sys.stdout.isatty() and not json
     drawn = MarkdownFollower(client, task_id, is_shown) if is_drawn else None
     follower = drawn or Follower(client, task_id, json)
     if at_terminal():
-        follower.hear = partial(_hear, talk, waiting)
+        follower.on_line = partial(_steer_or_queue, talk, waiting)
     try:
         try:
             progress = follower.follow(ask=at_terminal())
@@ -274,7 +274,7 @@ def _follow(
 
 
 def _path(typed: str) -> Path:
-    """A terminal quotes or escapes the path of a file that is dropped on it."""
+    """Read a typed path. A terminal quotes or escapes that of a file that is dropped on it."""
     with suppress(ValueError):
         (word,) = shlex.split(typed)
         typed = typed if Path(typed).exists() else word

@@ -70,14 +70,14 @@ def say_to(
     with ExitStack() as stack:
         client = stack.enter_context(connect())
         task_id = find_task(client, task)
-        if stay := pid_file.is_fleeting(client.settings):
+        if must_follow := pid_file.workers_are_temporary(client.settings):
             start_workers(client, client.task(task_id), stack)
         client.say(task_id, message, by)
         told = f"Task {task_id} has the message."
-        if not stay:
+        if not must_follow:
             return emit({"id": task_id}) if json else write(told)
         say(told)
-        return _stay_with(client, task_id, {"id": task_id}, json)
+        return _follow_task(client, task_id, {"id": task_id}, json)
 
 
 def signal(
@@ -103,17 +103,17 @@ def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **detail
         hold, _ = client.hold(hold_id)
         if verdict == "answered":
             details["value"] = descriptions.chosen(hold, details["value"])
-        if stay := pid_file.is_fleeting(client.settings):
+        if must_follow := pid_file.workers_are_temporary(client.settings):
             start_workers(client, client.task(hold.task_id), stack)
         decision = client.decide(hold_id, verdict, by, **details)
         told = f"Hold {hold_id} was {descriptions.decided(decision)}"
-        if not stay:
+        if not must_follow:
             return emit(decision) if json else write(told)
         say(told)
-        return _stay_with(client, _submitted(client, hold.task_id), decision.plain(), json)
+        return _follow_task(client, _top_task(client, hold.task_id), decision.plain(), json)
 
 
-def _stay_with(client: Client, task_id: str, done: dict[str, Any], json: bool) -> None:
+def _follow_task(client: Client, task_id: str, done: dict[str, Any], json: bool) -> None:
     """Follow the task to its end or its next hold, since the only workers are this command's."""
     follower = Follower(client, task_id, json)
     try:
@@ -149,10 +149,10 @@ def start_workers(client: Client, progress: TaskState, stack: ExitStack) -> None
         stack.enter_context(connect(workers=True))
 
 
-def _submitted(client: Client, task_id: str) -> str:
+def _top_task(client: Client, task_id: str) -> str:
     """Return the id of the top task. Following only a subtask would strand its parent."""
     parent = client.task(task_id).task.parent
-    return _submitted(client, parent.id) if parent else task_id
+    return _top_task(client, parent.id) if parent else task_id
 
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A capability or an agent.")]

@@ -3,6 +3,7 @@
 from textwrap import indent
 from typing import Any
 
+from chordal.core import journal
 from chordal.core.events import (
     Awaiting,
     Called,
@@ -46,7 +47,7 @@ def spent(usage: Usage) -> str:
 
 
 def describe(event: JournalEvent, width: int = 160) -> str:
-    """One line, without the event's type and step. A type unknown here shows its data."""
+    """Describe an event in one line, without its type and step. An unknown type shows its data."""
     return brief(("(inherited) " if event.inherited else "") + _describe(event), width)
 
 
@@ -122,7 +123,7 @@ def decided(decision: Decision) -> str:
 
 
 def explain(hold: Hold) -> str:
-    """All that a person needs to decide. Nothing is cut, since what is hidden gets approved too."""
+    """Describe a hold in full. Nothing is cut, since hidden text would get approved too."""
     whose = f" (tenant {as_json(hold.tenant)})" if hold.tenant else ""
     if hold.kind == "question":
         choices = [f"  {number}. {choice}" for number, choice in enumerate(hold.choices, 1)]
@@ -145,23 +146,23 @@ def explain(hold: Hold) -> str:
 
 
 def traceback(event: Raised) -> str:
-    step = f"Call {event.step}" if "." in event.step else f"Turn {event.step}"
+    step = f"Call {event.step}" if journal.is_call(event.step) else f"Turn {event.step}"
     return f"{step} raised an exception:\n{_quoted(event.traceback.rstrip())}"
 
 
 def chosen(hold: Hold, text: str) -> str:
-    """An answer, which may be the number that `explain` gave a choice."""
+    """Return the answer that the text stands for. It may be a choice's number from `explain`."""
     numbered = {str(number): choice for number, choice in enumerate(hold.choices, 1)}
     return text if text in hold.choices else numbered.get(text, text)
 
 
 def _quoted(text: str) -> str:
-    """Behind a bar, so that a model's text can't pass for one of our lines."""
+    """Put a bar before each line, so that a model's text can't pass for one of our lines."""
     return indent(printable(text), "  | ", lambda _: True)
 
 
 def ways(hold: Hold) -> str:
-    """The commands that decide it."""
+    """Return the commands that decide the hold."""
     verbs = {
         "approval": ["approve {}", "deny {}"],
         "question": ["answer {} VALUE", "deny {}"],

@@ -13,10 +13,24 @@ from chordal.config.settings import Settings
 from chordal.core.errors import InvalidInput
 from chordal.evaluation import replay as replays
 from chordal.evaluation.run import Evaluation, evaluate
-from chordal.interfaces.cli import options as cli_options
 from chordal.interfaces.cli.app import Exit
-from chordal.interfaces.cli.batch import Concurrency, MaxCost, Wait, connect, explain_stop
-from chordal.interfaces.cli.options import AgentName, Context, Model, Owner, Quiet, text
+from chordal.interfaces.cli.batch import Concurrency, MaxCost, Wait, explain_stop, open_batch
+from chordal.interfaces.cli.options import (
+    After,
+    AgentName,
+    Before,
+    Context,
+    Labels,
+    Model,
+    Owner,
+    Quiet,
+    Tenant,
+    User,
+    connect,
+    find_task,
+    labels,
+    text,
+)
 from chordal.interfaces.cli.output import Json, as_json, brief, count, emit, say, table, write
 
 _METRICS = "exact (the default), fuzzy, semantic, judge or module:function, with =MARK if you like."
@@ -50,7 +64,7 @@ def agent(
     metrics = [name.strip() for each in metric or ["exact"] for name in each.split(",")]
     sections = replays.chosen_sections(section, _AGENT_SECTIONS)
     pace = {"max_cost": max_cost, "concurrency": concurrency, "wait": wait}
-    with connect(quiet, agent, model, context, tenant=tenant, **pace) as (client, options):
+    with open_batch(quiet, agent, model, context, tenant=tenant, **pace) as (client, options):
         report = evaluate(
             client, dataset, metrics=metrics, judge_model=judge_model, out=out, **options
         )
@@ -88,25 +102,24 @@ def replay(
     policy: Annotated[Path | None, text("FILE", "YAML, in place of the project's policy.")] = None,
     section: Annotated[list[str] | None, _sections(replays.SECTIONS)] = None,
     agent: Annotated[str | None, text("NAME", "Only this agent's.", "--agent", "-a")] = None,
-    tenant: cli_options.Tenant = None,
-    user: cli_options.User = None,
-    metadata: cli_options.Labels = None,
-    after: cli_options.After = None,
-    before: cli_options.Before = None,
+    tenant: Tenant = None,
+    user: User = None,
+    metadata: Labels = None,
+    after: After = None,
+    before: Before = None,
     limit: Annotated[int | None, text("N", "Replay at most this many. By default, 50.")] = None,
     max_cost: MaxCost = None,
     concurrency: Concurrency = replays.CONCURRENCY,
     json: Json = False,
 ) -> None:
     """Replay ended tasks against a new prompt, model or policy. No call runs."""
-    labels = cli_options.labels(metadata) or None
-    given = {"agent": agent, "tenant": tenant, "user": user, "metadata": labels, "limit": limit}
-    given |= {"after": after, "before": before}
+    given = {"agent": agent, "tenant": tenant, "user": user, "metadata": labels(metadata) or None}
+    given |= {"limit": limit, "after": after, "before": before}
     filter: Any = {name: value for name, value in given.items() if value is not None}
-    with cli_options.connect() as client:
+    with connect() as client:
         report = replays.replay(
             client,
-            [cli_options.find_task(client, task) for task in tasks] if tasks else None,
+            [find_task(client, task) for task in tasks] if tasks else None,
             system=system,
             model=model,
             policy=policy,
@@ -143,7 +156,7 @@ def retrieval(
 
 
 def _check(output: Path, *inputs: Path | None) -> None:
-    """Before the work, which can take minutes."""
+    """Check the output's path before the work, which can take minutes."""
     if output.is_dir() or not output.parent.is_dir():
         raise InvalidInput(f"--rankings: {output} must be a file in a folder that exists.")
     if output.exists() and any(each and each.exists() and output.samefile(each) for each in inputs):

@@ -1,11 +1,11 @@
-"""Staying with a task: its progress on stderr, its holds at the terminal, and its answer."""
+"""Following a task: its progress on stderr, its holds at the terminal, and its answer."""
 
 import json
 import select
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
@@ -46,7 +46,7 @@ from chordal.interfaces.cli.descriptions import chosen, describe, explain, ways
 from chordal.interfaces.cli.options import json_object
 from chordal.interfaces.cli.output import as_text, brief, emit, say, write
 
-Hear = Callable[[str], None]
+OnLine = Callable[[str], None]
 """Takes a line that was typed while a task is under way."""
 
 
@@ -59,13 +59,13 @@ def at_terminal() -> bool:
 
 
 class Prompt:
-    def __init__(self, client: Client, hold: Hold, hear: Hear | None = None) -> None:
-        self._client, self._hold, self._hear = client, hold, hear
+    def __init__(self, client: Client, hold: Hold, on_line: OnLine | None = None) -> None:
+        self._client, self._hold, self._on_line = client, hold, on_line
 
     def ask(self) -> None:
         """Returns once the hold is decided, here or elsewhere. Raises `EOFError` on Ctrl-D."""
         say(f"\n{explain(self._hold)}", "yellow")
-        if self._hear and self._hold.kind == "approval":
+        if self._on_line and self._hold.kind == "approval":
             say("Or type a message, which takes this back.", "dim")
         while not self._client.hold(self._hold.id)[1]:
             try:
@@ -99,8 +99,8 @@ class Prompt:
                     client.approve(hold.id, arguments=json_object(edited, "The arguments"))
             case "r" | "result" if interrupted:
                 client.answer(hold.id, note or self._read("Its result: "))
-            case _ if self._hear and len(reply) > 1:
-                self._hear(reply)
+            case _ if self._on_line and len(reply) > 1:
+                self._on_line(reply)
             case _:
                 say("A note for the model may follow, as in `n use the other file`.", "dim")
 
@@ -115,7 +115,7 @@ class Prompt:
 
 
 def _edit(text: str) -> str | None:
-    """In $VISUAL or $EDITOR. None if it was not saved."""
+    """Open the text in $VISUAL or $EDITOR. Returns None if it was not saved."""
     import click
 
     try:
@@ -124,7 +124,7 @@ def _edit(text: str) -> str | None:
         raise InvalidInput(f"{error.message}. Set EDITOR to an editor that is installed.") from None
 
 
-PATIENCE_SECONDS = 3
+IDLE_SECONDS = 3
 """How long nothing may happen before we look whether any worker is there."""
 SUBTASK_SECONDS = 0.5
 """How often we look for a subtask's holds."""
@@ -133,30 +133,54 @@ TYPING_SECONDS = 0.05
 _SILENT = (Submitted, Replied, Shown, Kept, Drafted, Answered, Reviewing, Reviewed, Carried)
 
 
+def _delays(client: Client) -> Iterator[tuple[str, str]]:
+    """Yield each thing that may keep a task waiting, and a warning about it."""
+    published, status = client.catalog().published, client.status()
+    for pause in status["paused"]:
+        if pause["waiting"]:
+            what = f"{pause['kind']} {pause['name']}"
+            yield what, f"The {what} is paused, so the task may wait for `chordal resume`."
+    for model in status["rate_limited"]:
+        yield f"model {model}", f"The model {model} is at its rate limit, so the task may wait."
+    for outage in status["outages"]:
+        if outage["waiting"]:
+            warning = f"A model is down, so the task may wait. {outage['reason']}"
+            yield f"outage {outage['model']}", warning
+    for name, queue in status["queues"].items():
+        needed = queue["queued"] or (name == "chordal.capabilities" and not published)
+        if needed and not queue["workers"]:
+            kind = name.removeprefix("chordal.").replace(".", " --pool ")
+            advice = f"Start one with `chordal worker {kind}`, or all with `chordal up`."
+            yield name, f"No worker consumes {name}, so the task may wait. {advice}"
+
+
 class Follower:
     def __init__(self, client: Client, task_id: str, json: bool, quiet: bool = False) -> None:
         self._client, self._task_id, self._quiet = client, task_id, quiet
         # Only a terminal can take text that may turn out not to be the answer.
         self._stream = write if sys.stdout.isatty() and not json else say
         self._streamed = self._last_reply = ""
-        self._unserved: set[str] = set()
-        self.hear: Hear | None = None
+        self._warned: set[str] = set()
+        self.on_line: OnLine | None = None
         self._events: SimpleQueue[JournalEvent | Exception] = SimpleQueue()
 
     def follow(self, ask: bool, wait: bool = False, replay: bool = True) -> TaskState:
-        """Until the task ends or, unless we `ask` or `wait`, only holds are left of it."""
+        """Show the task's events until it ends.
+
+        Without `ask` or `wait`, also return once it only waits for holds.
+        """
         progress = self._client.task(self._task_id)
         for past in progress.events if replay else ():
             self._show(past)
         if not progress.outcome:
             threading.Thread(target=self._listen, args=(len(progress.events),), daemon=True).start()
-        self._warn_if_unserved()
+        self._warn_of_delays()
         while not progress.outcome:
             if self._events.empty() and (holds := self._holds(progress)):
                 ask = ask and self._ask(holds)
                 if not (ask or wait) and self._is_stuck(progress):
                     break
-            if event := self._next(SUBTASK_SECONDS if progress.open_subtasks else PATIENCE_SECONDS):
+            if event := self._next(SUBTASK_SECONDS if progress.open_subtasks else IDLE_SECONDS):
                 self._show(event)
                 if not isinstance(event, Streamed):
                     progress.extend([event])
@@ -189,58 +213,38 @@ class Follower:
         while time.monotonic() < deadline:
             self._read_typed()
             try:
-                event = self._events.get(timeout=TYPING_SECONDS if self.hear else seconds)
+                event = self._events.get(timeout=TYPING_SECONDS if self.on_line else seconds)
             except Empty:
                 continue
             if isinstance(event, Exception):
                 raise event
             return event
-        self._warn_if_unserved()
+        self._warn_of_delays()
         return None
 
     def _read_typed(self) -> None:
-        while self.hear and select.select([sys.stdin], [], [], 0)[0]:
+        while self.on_line and select.select([sys.stdin], [], [], 0)[0]:
             if not (line := sys.stdin.readline()):  # Ctrl-D, or the terminal has closed.
-                self.hear = None
+                self.on_line = None
             elif line.strip():
-                self.hear(line.strip())
+                self.on_line(line.strip())
 
     def _ask(self, holds: list[Hold]) -> bool:
-        """Returns whether there is still someone to ask."""
+        """Ask about the first hold. Returns False once the input has ended."""
         hold = min(holds, key=lambda hold: [*map(int, hold.step.split("."))])
         try:
             if not self._client.hold(hold.id)[1]:
-                Prompt(self._client, hold, self.hear).ask()
+                Prompt(self._client, hold, self.on_line).ask()
         except EOFError:
             say("")
             return False
         return True
 
-    def _warn_if_unserved(self) -> None:
-        published = self._client.catalog().published
-        status = self._client.status()
-        for pause in status["paused"]:
-            if (
-                pause["waiting"]
-                and (what := f"{pause['kind']} {pause['name']}") not in self._unserved
-            ):
-                self._unserved.add(what)
-                say(f"The {what} is paused, so the task may wait for `chordal resume`.", "yellow")
-        for model in status["rate_limited"]:
-            if (what := f"model {model}") not in self._unserved:
-                self._unserved.add(what)
-                say(f"The {what} is at its rate limit, so the task may wait.", "yellow")
-        for outage in status["outages"]:
-            if outage["waiting"] and (what := f"outage {outage['model']}") not in self._unserved:
-                self._unserved.add(what)
-                say(f"A model is down, so the task may wait. {outage['reason']}", "yellow")
-        for name, queue in status["queues"].items():
-            needed = queue["queued"] or (name == "chordal.capabilities" and not published)
-            if needed and not queue["workers"] and name not in self._unserved:
-                self._unserved.add(name)
-                kind = name.removeprefix("chordal.").replace(".", " --pool ")
-                advice = f"Start one with `chordal worker {kind}`, or all with `chordal up`."
-                say(f"No worker consumes {name}, so the task may wait. {advice}", "yellow")
+    def _warn_of_delays(self) -> None:
+        for cause, warning in _delays(self._client):
+            if cause not in self._warned:
+                self._warned.add(cause)
+                say(warning, "yellow")
 
     def _show(self, event: JournalEvent) -> None:
         if isinstance(event, Streamed):
@@ -259,12 +263,12 @@ class Follower:
             say(brief(f"{step}{event.type} {describe(event)}", 180), "dim")
 
     def _end_stream(self, reply: str) -> None:
-        """Pieces are not stored, so some may have been missed."""
+        """Print the rest of the reply. Streamed pieces aren't stored, so some may be missing."""
         self._last_reply = ""
         if self._streamed:
-            whole = reply.startswith(self._streamed)
-            self._stream(reply[len(self._streamed) :] * whole)
-            self._last_reply, self._streamed = reply * whole, ""
+            self._last_reply = reply if reply.startswith(self._streamed) else ""
+            self._stream(self._last_reply[len(self._streamed) :])
+            self._streamed = ""
 
     def print_answer(self, output: Any) -> None:
         if not (self._stream is write and output and output == self._last_reply):
@@ -276,7 +280,7 @@ class Follower:
         say(f"Task {self._task_id} is held. It carries on once decided.", "yellow")
 
     def status(self, progress: TaskState) -> dict[str, Any]:
-        """Where `follow` left the task, for `--json`."""
+        """Return the task's outcome or its holds, for `--json`."""
         if progress.outcome:
             return {"id": self._task_id} | progress.outcome.plain()
         return {"id": self._task_id, "state": "held", "holds": self._holds(progress)}
@@ -284,14 +288,14 @@ class Follower:
 
 def load_settings(detach: bool) -> Settings:
     settings = Settings.load()
-    if detach and pid_file.is_fleeting(settings):
+    if detach and pid_file.workers_are_temporary(settings):
         raise InvalidInput("With --detach nothing would run the task. Start `chordal up` first.")
     return settings
 
 
 def require_model(client: Client, agent: str | None, model: str | None) -> None:
-    """Refuse at once what workers with this command's settings would have no model for."""
-    if pid_file.is_fleeting(client.settings) and (model or agent != AUTO):
+    """Fail early if this command starts the workers, and its settings give them no model."""
+    if pid_file.workers_are_temporary(client.settings) and (model or agent != AUTO):
         found = client.catalog().agent(agent)
         if found.uses_model:
             check_model(client.settings, model or found.model)
@@ -304,8 +308,8 @@ def attend(
     if detach:
         return emit({"id": task_id}) if json else write(task_id)
     try:
-        _introduce(client, task_id, quiet)
-        return _stay(Follower(client, task_id, json, quiet), wait, json)
+        _print_start(client, task_id, quiet)
+        return _follow_to_end(Follower(client, task_id, json, quiet), wait, json)
     except KeyboardInterrupt:
         state = client.cancel(task_id)
         say(f"\nTask {task_id} is {state}.", "yellow")
@@ -314,7 +318,7 @@ def attend(
         raise typer.Exit(Exit.INTERRUPTED) from None
 
 
-def _introduce(client: Client, task_id: str, quiet: bool) -> None:
+def _print_start(client: Client, task_id: str, quiet: bool) -> None:
     task = client.task(task_id).task
     if (task.request.model or task.agent.model or "").partition(":")[0] == "local":
         say(LOCAL_NOTICE, "yellow")
@@ -339,7 +343,7 @@ def exit_held(follower: Follower, progress: TaskState, json: bool) -> NoReturn:
     raise typer.Exit(Exit.HELD)
 
 
-def _stay(follower: Follower, wait: bool, json: bool) -> None:
+def _follow_to_end(follower: Follower, wait: bool, json: bool) -> None:
     progress = follower.follow(ask=at_terminal(), wait=wait)
     if not progress.outcome:
         exit_held(follower, progress, json)

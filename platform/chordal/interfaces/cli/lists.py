@@ -17,10 +17,10 @@ from chordal.interfaces.cli.options import (
     Tenant,
     User,
     Within,
-    admit_lag,
     connect,
     find_task,
     text,
+    warn_of_index_lag,
 )
 from chordal.interfaces.cli.output import Json, count, emit, say, table, when, write
 
@@ -149,7 +149,7 @@ def route(
     """Show which agent `--agent auto` would choose, and on what evidence. Nothing is run."""
     with connect(workers=True) as client:
         found = client.route(prompt, tenant, user)
-        admit_lag(client)
+        warn_of_index_lag(client)
     if json:
         return emit(found)
     write(f"{found.agent}, {_BASES[found.basis]}.\n")

@@ -13,10 +13,10 @@ from chordal.interfaces.cli.options import (
     Limit,
     TaskId,
     Within,
-    admit_lag,
     connect,
     find_task,
     text,
+    warn_of_index_lag,
 )
 from chordal.interfaces.cli.output import Json, count, emit, say, table, write
 
@@ -34,7 +34,7 @@ def search(
     """List the nearest notes, then the nearest tasks."""
     with connect() as client:
         found = client.memory.search(query, tenant, limit, user)
-        admit_lag(client)
+        warn_of_index_lag(client)
     _show(found, json)
 
 

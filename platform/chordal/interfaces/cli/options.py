@@ -74,7 +74,7 @@ def labels(pairs: list[str] | None) -> dict[str, str]:
 
 
 def secrets(names: list[str] | None) -> dict[str, str]:
-    """From the environment, since any user of the machine can see a command's arguments."""
+    """Read secrets from the environment, since other users can see a command's arguments."""
     if not all(name in os.environ for name in names or ()):
         raise InvalidInput("--secret takes the name of an environment variable that is set.")
     return {name: os.environ[name] for name in names or ()}
@@ -92,7 +92,7 @@ def connect(workers: bool = False) -> Client:
 
 
 def find_task(client: Client, given: str) -> str:
-    """The id that begins so. What matches nothing is returned as it is, for the caller to try."""
+    """Return the id of the task whose id starts with this text, or the text if there is none."""
     try:
         return client.task(given).task.id
     except NotFound:
@@ -103,13 +103,13 @@ def find_task(client: Client, given: str) -> str:
     return found[0] if found else given
 
 
-def admit_lag(client: Client) -> None:
+def warn_of_index_lag(client: Client) -> None:
     if (behind := client.memory.behind()) > 100:
         say(f"The index is up to {behind:,} tasks behind. Run this again to go on.", "yellow")
 
 
 def warn_of_missing_workers(client: Client, *queues: str) -> None:
-    """For a command that would otherwise wait in silence. An embedded stack starts its own."""
+    """Warn if nobody consumes one of these queues. An embedded stack starts its own workers."""
     if client.settings.redis_url:
         status = client.status()["queues"]
         for name in queues:

@@ -61,7 +61,7 @@ def as_text(value: Any) -> str:
 
 
 def brief(text: str, width: int = 100) -> str:
-    """One line of at most `width` characters."""
+    """Return the text as one line of at most `width` characters."""
     line = " ".join(printable(text[: width * 4]).split())
     return line if len(line) <= width and len(text) <= width * 4 else line[: width - 1] + "…"
 
@@ -72,7 +72,7 @@ def when(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

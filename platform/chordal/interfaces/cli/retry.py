@@ -86,7 +86,7 @@ def retry(
         lines = [Retried(origin=each.id) if dry_run else _retry(submit, each) for each in found]
         emit(lines) if json else _print(found, lines, age, dry_run)
         code = Exit.FAILED if any(line.error for line in lines) else None
-        if wait or pid_file.is_fleeting(client.settings):  # Those workers end with this command.
+        if wait or pid_file.workers_are_temporary(client.settings):
             code = _await(client, [line.id for line in lines if line.id], wait) or code
     raise typer.Exit(code or 0)
 
@@ -98,7 +98,7 @@ def _seconds(age: str) -> float:
 
 
 def _retry(submit: Callable[[str], str], task: Summary) -> Retried:
-    """A task that can't be retried doesn't stop the others."""
+    """Retry one task. A refusal is returned, so that it doesn't stop the others."""
     try:
         return Retried(id=submit(task.id), origin=task.id)
     except (Conflict, InvalidInput, NotFound) as error:

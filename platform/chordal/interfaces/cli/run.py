@@ -114,9 +114,11 @@ def run(
     }
     request = Request.parse(fields, "The task")
     settings = load_settings(detach)
-    fleeting = pid_file.is_fleeting(settings)  # Then the workers have this command's settings.
-    if fleeting and (model or not (agent or settings.project_file.exists())):
-        check_model(settings, model)  # No agent has a say, so this needn't wait for the catalog.
+    # Temporary workers have this command's settings. If no agent can name the model, check it
+    # now, and don't wait for the catalog.
+    is_model_known = model or not (agent or settings.project_file.exists())
+    if is_model_known and pid_file.workers_are_temporary(settings):
+        check_model(settings, model)
     with Client(settings) as client:
         if not model:
             require_model(client, agent, None)
@@ -185,7 +187,7 @@ def undo(
             return emit({"report": report}) if json else write(report)
         undone = undo_task(client, task_id, by)
     emit(asdict(undone)) if json else write(undone.report)
-    if not json and any(line.startswith("Re") for line in undone.report.splitlines()):
+    if undone.changed and not json:
         say(f"To take this back: chordal undo {undone.id}", "dim")
     if not undone.whole:
         raise typer.Exit(Exit.FAILED)

@@ -69,8 +69,8 @@ def _print_tree(progress: TaskState, tree: Tree) -> None:
 
 def _branches(tree: Tree) -> list[str]:
     task = tree.task
-    facts = f"{task.id} {task.agent} {task.state} {tree.hash[:12]}{' BROKEN' * tree.broken}"
-    lines = [f"{facts}  {brief(task.prompt, 40)}"]
+    facts = f"{task.id} {task.agent} {task.state} {tree.hash[:12]}"
+    lines = [f"{facts}{' BROKEN' if tree.broken else ''}  {brief(task.prompt, 40)}"]
     below = [*map(_branches, tree.subtasks), *([f"{id} is no longer kept"] for id in tree.missing)]
     for position, (first, *rest) in enumerate(below, 1):
         fork, stem = ("└─ ", "   ") if position == len(below) else ("├─ ", "│  ")

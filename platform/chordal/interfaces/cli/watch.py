@@ -32,7 +32,7 @@ def watch(tenant: Tenant = None, by: By = None, json: Json = False) -> None:
         client = stack.enter_context(connect())
 
         async def decide(hold: Hold, verdict: Verdict, details: dict[str, Any]) -> Decision:
-            if pid_file.is_fleeting(client.settings):  # Or else nothing would run the task.
+            if pid_file.workers_are_temporary(client.settings):
                 await in_thread(start_workers, client, await client.aio.task(hold.task_id), stack)
             return await client.aio.decide(hold.id, verdict, by, **details)
 
@@ -40,7 +40,7 @@ def watch(tenant: Tenant = None, by: By = None, json: Json = False) -> None:
 
 
 def _print_changes(client: Client, tenant: str | None) -> None:
-    """Until stopped: each of the newest tasks when it changes, and each hold when it opens."""
+    """Print each recent task when it changes, and each hold when it opens, until stopped."""
     printed: set[str] = set()
     while True:
         tasks = [{"task": task} for task in client.tasks(tenant=tenant, limit=100)[::-1]]

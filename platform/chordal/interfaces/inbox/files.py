@@ -137,7 +137,7 @@ def _from_yaml(content: bytes, name: str, inbox: Path) -> Request:
 
 
 def _least_size(value: Any, known: dict[int, int]) -> int:
-    """Of its JSON, found without expanding it: a few lines of aliases can stand for gigabytes."""
+    """Estimate the JSON's size without expanding aliases, which can stand for gigabytes."""
     if not isinstance(value, dict | list | tuple):
         return 1 + len(value) if isinstance(value, str | bytes) else 1
     if id(value) not in known:
@@ -193,7 +193,7 @@ class Taken:
         self.clear()
 
     def clear(self) -> None:
-        """What is left to do once the file has moved on."""
+        """Deliver the result and remove the task's folder, once the file has been moved out."""
         if (result := self.place / ".result").exists():
             stem = Path(json.loads(result.read_bytes())["file"]).stem
             result.rename(self._free("done", stem, RESULT))
@@ -202,7 +202,7 @@ class Taken:
             self.place.rmdir()
 
     def _free(self, folder: str, stem: str, suffix: str, also: Sequence[str] = ()) -> Path:
-        """`a.txt`, or else `a.2.txt`, and so on."""
+        """Return a path that is not taken: `a.txt`, or else `a.2.txt`, and so on."""
         under = self.place.parents[1] / folder
         under.mkdir(exist_ok=True)
         stem, suffix = _cut(stem, MAX_STEM_BYTES), _cut(suffix, 30)

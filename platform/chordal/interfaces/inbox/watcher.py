@@ -24,8 +24,11 @@ logger = logging.getLogger(__name__)
 
 
 def is_being_written(file: Path) -> bool | None:
-    """None where that can't be known. Linux refuses a read lease while any writer has the file
-    open, in whichever container, but grants leases only to the file's owner and to root."""
+    """Say whether a process has the file open for writing, or None if that can't be known.
+
+    Linux refuses a read lease while any writer has the file open, in whichever container. But it
+    grants leases only to the file's owner and to root.
+    """
     if file.is_symlink() or not file.is_file():
         return False
     if hasattr(fcntl, "F_SETLEASE"):
@@ -44,7 +47,7 @@ def is_being_written(file: Path) -> bool | None:
 
 
 def has_visible_writer(file: Path) -> bool:
-    """The slow way, which sees only the processes that this user may inspect."""
+    """Search the processes for a writer. It is slow, and sees only those that we may inspect."""
     import psutil
 
     return any(
@@ -55,7 +58,7 @@ def has_visible_writer(file: Path) -> bool:
 
 
 def _is_remote(file: Path) -> bool:
-    """NFS and SMB refuse a lease in the same words when their server has not handed one out."""
+    """Say whether the file is on NFS or SMB, which may refuse a lease though nobody writes."""
     import psutil
 
     for mount in psutil.disk_partitions(all=True):
@@ -73,7 +76,10 @@ DOUBT_SECONDS = 2.0
 
 
 class Arrivals(FileSystemEventHandler):
-    """Events only hasten a look at the folder, and add to what is known of other users' files."""
+    """Finds the files that are complete, by scanning the folder.
+
+    Events only make the next scan come sooner, and tell when another user's file was closed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -124,8 +130,8 @@ class Arrivals(FileSystemEventHandler):
 
     @property
     def pause(self) -> float:
-        """Until the next look. There is always one soon: a network folder sends no events, and
-        watchdog holds all of them back for half a second after a file was moved out."""
+        """The seconds until the next scan. It is short, since a network folder sends no events,
+        and watchdog holds events back for half a second after a file was moved out."""
         return 0.01 if time.monotonic() - self._latest < 0.6 else 0.075
 
     def _is_whole(self, name: str, quiet: float) -> bool:
@@ -184,13 +190,13 @@ class Watcher:
         self._arrivals, self._stopped = arrivals, stopped
         self._due: dict[Taken, float] = {}
         """When to look at each taken file's task again, in the order in which they were taken."""
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
     def run(self) -> None:
         """Of several watchers on one folder, one works and the others stand by."""
         while not self._stopped.is_set():
             with (
-                self._surviving("The inbox"),
+                self._logging_errors("The inbox"),
                 suppress(Timeout),
                 FileLock(self._folder.private / "lock", timeout=0),
             ):
@@ -203,19 +209,22 @@ class Watcher:
         while not self._stopped.is_set():
             self._arrivals.changed.clear()
             for taken in [each for each, due in self._due.items() if due <= time.monotonic()]:
-                self._tend(taken)
+                self._process(taken)
             for name in self._arrivals.whole():
                 if self._stopped.is_set():
                     return
-                with self._surviving(f"The inbox's file {name!r}"), suppress(FileNotFoundError):
-                    self._tend(self._folder.take(name))
+                with (
+                    self._logging_errors(f"The inbox's file {name!r}"),
+                    suppress(FileNotFoundError),
+                ):
+                    self._process(self._folder.take(name))
             soonest = min(self._due.values(), default=float("inf")) - time.monotonic()
             if self._arrivals.changed.wait(min(self._arrivals.pause, soonest)):
                 time.sleep(0.005)  # A write in progress sends events without end.
 
-    def _tend(self, taken: Taken) -> None:
+    def _process(self, taken: Taken) -> None:
         self._due[taken] = time.monotonic() + RETRY_SECONDS
-        with self._surviving(f"The inbox's task {taken.id}"):
+        with self._logging_errors(f"The inbox's task {taken.id}"):
             pause = self._advance(taken) if taken.place.exists() else None
             if pause is None:
                 del self._due[taken]
@@ -267,15 +276,15 @@ class Watcher:
         return FIRST_LOOK
 
     @contextmanager
-    def _surviving(self, what: str) -> Iterator[None]:
+    def _logging_errors(self, what: str) -> Iterator[None]:
         """A fault with one file, or an outage, must not end the watching. Each is logged once."""
         try:
             yield
         except Exception as error:
-            foreseen = isinstance(error, OSError | Unavailable)
-            if (message := f"{what} has to wait: {error}") not in self._told:
-                self._told = {message} if len(self._told) > 1000 else self._told | {message}
-                logger.warning("%s", message, exc_info=not foreseen)
+            expected = isinstance(error, OSError | Unavailable)
+            if (message := f"{what} has to wait: {error}") not in self._logged:
+                self._logged = {message} if len(self._logged) > 1000 else self._logged | {message}
+                logger.warning("%s", message, exc_info=not expected)
 
 
 def _result(progress: TaskState) -> dict[str, object]:

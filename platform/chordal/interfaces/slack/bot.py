@@ -31,7 +31,13 @@ from chordal.core.notice import Follow
 from chordal.core.task import Request, State
 from chordal.interfaces.slack import commands, files, messages
 from chordal.interfaces.slack.commands import Commands
-from chordal.interfaces.slack.messages import DAY, THREAD_SECONDS, Poster, Thread, reaching
+from chordal.interfaces.slack.messages import (
+    DAY,
+    THREAD_SECONDS,
+    Poster,
+    Thread,
+    translating_errors,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +131,7 @@ class Bot:
             try:
                 commands.decide(self._client, self._settings, choice, user)
             except ChordalError as error:
-                self._poster.whisper(thread, user, str(error))
+                self._poster.say_privately(thread, user, str(error))
                 if not isinstance(error, Conflict):
                     return
             self._poster.show_decision(channel, posted["ts"], action["value"])
@@ -134,7 +140,10 @@ class Bot:
             self._later(message, decide)
 
     def _is_new(self, message: Message, taken_as: str) -> bool:
-        """Else a "yes" that is delivered twice could approve the next hold too."""
+        """Note the message, and say whether this is its first delivery.
+
+        Without this, a "yes" that is delivered twice could approve the next hold too.
+        """
         return concurrency.run(
             self._mailbox.remember(f"seen:{message.key}", "as", taken_as, 2 * DAY)
         )
@@ -197,8 +206,10 @@ class Bot:
         return True
 
     def _under_way(self, conversation: str, user: str) -> str | None:
-        """The user's task that is held, or else the thread's last if it is theirs. Capabilities
-        trust a task's user, so nobody steers another's."""
+        """Return the user's held task, or else the thread's last task if it is theirs.
+
+        Capabilities trust a task's user, so nobody may steer another user's task.
+        """
         try:
             said = self._client.transcript(conversation, self._settings.tenant, limit=MAX_QUEUED)
         except (NotFound, Unavailable):
@@ -250,7 +261,7 @@ class Bot:
 
 
 def serve(settings: Settings, bot_token: str, app_token: str, ready: Callable[[], object]) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Run the bot until SIGTERM or SIGINT."""
     project = Project.load(settings)
     secrets = find_secrets(settings, project)
     screen_logs(secrets)
@@ -259,15 +270,15 @@ def serve(settings: Settings, bot_token: str, app_token: str, ready: Callable[[]
     withhold("SLACK_BOT_TOKEN")  # Bolt warns that it ignores it.
     withhold("SLACK_CLIENT_ID")  # With it and its secret, Bolt drops our token for OAuth.
     url = variable("SLACK_API_URL") or WebClient.BASE_URL
-    web, patient = (WebClient(bot_token, base_url=url, timeout=10) for _ in range(2))
-    # A reply has no mailbox to wait in, so it sits a rate limit out.
-    patient.retry_handlers.append(RateLimitErrorRetryHandler(max_retry_count=3))
+    web, retrying = (WebClient(bot_token, base_url=url, timeout=10) for _ in range(2))
+    # A reply has no mailbox to wait in, so it is retried after a rate limit.
+    retrying.retry_handlers.append(RateLimitErrorRetryHandler(max_retry_count=3))
     identity = _check("SLACK_BOT_TOKEN", web.auth_test)
     with ExitStack() as cleanup:
         client = cleanup.enter_context(Client(settings))
         threads = cleanup.enter_context(ThreadPoolExecutor(8))
         bot = Bot(
-            client, project, Poster(client, patient, secrets), identity["user_id"], threads, web
+            client, project, Poster(client, retrying, secrets), identity["user_id"], threads, web
         )
         handler = SocketModeHandler(_app(bot, web), app_token, web_client=web)
         cleanup.callback(handler.client.close)
@@ -287,7 +298,7 @@ def serve(settings: Settings, bot_token: str, app_token: str, ready: Callable[[]
 
 
 def _check(name: str, attempt: Callable[[], Any]) -> Any:
-    with reaching():
+    with translating_errors():
         try:
             return attempt()
         except SlackApiError as error:

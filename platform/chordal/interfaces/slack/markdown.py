@@ -15,7 +15,7 @@ _PARSER = MarkdownIt("js-default").disable(["entity", "reference"])
 
 
 def code(text: str) -> str:
-    """Shown as it is: it can't close its own block."""
+    """Put text in a code block. Backticks in the text can't close the block."""
     return f"{FENCE}\n" + text.replace("``", "`\u200b`\u200b") + f"\n{FENCE}"
 
 

@@ -178,7 +178,7 @@ class _ChannelGone(Unavailable):
 
 
 @contextmanager
-def reaching() -> Iterator[None]:
+def translating_errors() -> Iterator[None]:
     try:
         yield
     except SlackApiError as error:
@@ -200,9 +200,8 @@ class Poster:
     def say(self, thread: Thread, text: str) -> None:
         self._post(thread, prose(self._secrets.redact(text)))
 
-    def whisper(self, thread: Thread, user: str, text: str) -> None:
-        """Only this user sees it."""
-        with reaching():
+    def say_privately(self, thread: Thread, user: str, text: str) -> None:
+        with translating_errors():
             self._web.chat_postEphemeral(
                 channel=thread.channel,
                 thread_ts=thread.ts or None,
@@ -215,7 +214,7 @@ class Poster:
         """Put the decision in the place of a hold's buttons."""
         hold, decision = self._client.hold(hold_id)
         blocks = of_hold(Hold.load(self._secrets.redact(hold.plain())), decision)
-        with reaching():
+        with translating_errors():
             text = _preview(blocks)
             self._web.chat_update(channel=channel, ts=ts, text=text, blocks=blocks, parse="none")
 
@@ -263,7 +262,7 @@ class Poster:
 
     def _upload(self, file: dict[str, Any], thread: Thread) -> bool:
         """False if Slack won't take it, as when the app lacks the scope files:write."""
-        with reaching():
+        with translating_errors():
             try:
                 self._web.files_upload_v2(
                     channel=thread.channel,
@@ -293,7 +292,7 @@ class Poster:
         return concurrency.run(self.mailbox.recall(f"holds:{thread.address}"))
 
     def _post(self, thread: Thread, blocks: list[Block]) -> Thread:
-        with reaching():
+        with translating_errors():
             posted = self._web.chat_postMessage(
                 channel=thread.channel,
                 thread_ts=thread.ts or None,
