@@ -13,6 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import pytest
+
+from chordal import NotFound, Project, Settings
+from chordal.interfaces.slack import commands
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import Refusal, call
 
@@ -173,6 +177,17 @@ class Person:
         found += [client.memory.search("invoice", **self.own), client.memory.recent(**self.own)]
         self.heard.append(repr([*found, client.route("An overdue invoice", **self.own)]))
 
+    def use_the_console(self, other):
+        """Ask for what the console's pages read and send, which `look_around` has not."""
+        for path in ("me", "agents", "capabilities?query=invoice", "conversations/shared"):
+            assert self.http("GET", f"/{path}").status_code == 200
+        for path in ("status", "tenants", f"tenants/{other.tenant}", "offer?prompt=invoice"):
+            assert self.http("GET", f"/{path}").status_code == 403
+        theirs = f"/tasks/{other.tasks[-1]}"
+        assert self.http("GET", f"{theirs}/requests/1").status_code == 403
+        assert self.http("POST", f"{theirs}/messages", json={"text": "No."}).status_code == 404
+        assert self.http("GET", "/conversations/shared", params=other.own).status_code == 403
+
     def live(self, others):
         quick = [Person.by_rest, Person.by_python, Person.by_celery, Person.by_plan, Person.by_mcp]
         quick += [Person.by_openai, Person.by_ag_ui, Person.by_ai_sdk, Person.by_inbox]
@@ -182,6 +197,22 @@ class Person:
             self.submit(number, way)
             if self.chance.random() < 0.4:
                 self.look_around(others)
+
+
+def check_slack(host):
+    """A Slack bot has one tenant. It sees the holds of all its users, and of no other tenant's."""
+    (file := host.folder / "slack.yaml").write_text("slack: {tenant: red, users: [UOPS]}")
+    project = Project.load(Settings.load(_env_file=None, config=file))
+    bot, client = commands.Commands(project), host.client
+    status = bot.status([], client, "UOPS")
+    assert re.findall(r"`(\w+)`", status) == [hold.id for hold in client.holds(tenant="red")] != []
+    for tenant in ("red", "blue"):
+        client.memory.remember(f"The invoices of mark{tenant}ann are paid.", tenant)
+    for words in ([], ["invoice"]):
+        assert set(MARKER.findall(bot.memory(words, client, "UOPS"))) == {"markredann"}
+    theirs = commands.Choice("approved", (client.holds(tenant="blue")[0].id,))
+    with pytest.raises(NotFound):
+        commands.decide(client, project.config.slack, theirs, "UOPS")
 
 
 def test_no_marker_reaches_another_tenant_or_user(host):
@@ -203,10 +234,12 @@ def test_no_marker_reaches_another_tenant_or_user(host):
     for each in people:
         for other in others[each.marker]:
             each.look_around([other])
+            each.use_the_console(other)
         journals = [host.client.task(task.id).events for task in host.client.tasks(**each.own)]
         assert set(MARKER.findall(repr([each.heard, journals]))) == {each.marker}
         counted = each.http("GET", "/stats?by=user").json()
         assert [row["name"] for row in counted] == [each.user]
     assert set(MARKER.findall(people[0].cli("tasks", "--json"))) == {people[0].marker}
+    check_slack(host)
     sent = [set(MARKER.findall(json.dumps(request))) for request in host.model.requests]
     assert sum(map(bool, sent)) > 2 * ACTIONS and max(map(len, sent)) == 1
