@@ -78,19 +78,23 @@ def test_a_secret_that_is_one_of_our_words_breaks_nothing(host, unique):
 @pytest.fixture
 def celery_events(host):
     """What Flower would hear."""
-    heard, ready = queue.SimpleQueue(), threading.Event()
-    with host.celery.connection() as connection:
-        receiver = host.celery.events.Receiver(connection, handlers={"*": heard.put})
-        receiver.on_consume_ready = lambda *_, **__: ready.set()
+    heard, events = queue.SimpleQueue(), host.celery.events
+    with host.celery.connection() as connection, events.default_dispatcher() as dispatcher:
+        receiver = events.Receiver(connection, handlers={"*": heard.put})
 
         def listen():
             with suppress(OSError):
                 receiver.capture(wakeup=False)
 
+        def hears():
+            dispatcher.send("test-ping")
+            return not heard.empty()
+
         (thread := threading.Thread(target=listen)).start()
-        ready.wait(60)
+        until(hears)  # kombu says that it is ready before it has subscribed.
         yield heard
         receiver.should_stop = True
+        dispatcher.send("test-ping")  # It stops after its next event.
         thread.join()
 
 
