@@ -74,3 +74,8 @@ def test_a_password_that_breaks_the_url_is_never_shown(password, load):
 def test_a_password_that_is_given_apart_completes_the_url(url, login, load):
     settings = Settings.load(redis_url=url, redis_password="a/#@")
     assert settings.redis_url == f"redis://{login}@host/0"
+
+
+def test_a_password_in_the_urls_query_is_not_replaced(load):
+    url = "redis://host/0?password=b"
+    assert Settings.load(redis_url=url, redis_password="a").redis_url == url

@@ -87,9 +87,8 @@ class RedisUrl:
     def completed(self, password: str | None, sentinel_password: str | None) -> str:
         """The URL, with these passwords where it has none."""
         userinfo, query = self._userinfo, self._query
-        user, _, own = userinfo.partition(":")
-        if password and not own:
-            userinfo = f"{user}:{quote(password, safe='')}"
+        if password and not self._password:
+            userinfo = f"{userinfo.partition(':')[0]}:{quote(password, safe='')}"
         if sentinel_password and self.master and "sentinel_password" not in self.options:
             query += f"&sentinel_password={quote(sentinel_password, safe='')}"
         return self._joined(self._scheme, userinfo, self.hosts, self._path, query)
