@@ -24,7 +24,6 @@ from chordal import (
     condition,
     connection_url,
     schema_of,
-    with_defaults,
 )
 
 
@@ -164,7 +163,7 @@ def link(name: str, entry: Entry, remote: Remote) -> Capability:
         if call.state is None:
             bound = {key: _bound(call, source) for key, source in entry.bind.items()}
             id = str(uuid4())  # New for a rerun, which the last one's result must not answer.
-            remote.send(entry, id, with_defaults(definition.parameters, arguments) | bound)
+            remote.send(entry, id, definition.with_defaults(arguments) | bound)
             return Later(MIN_POLL_SECONDS, {"celery_id": id, "sent": call.now()})
         state, result = remote.look(call.state["celery_id"])
         if state == "SUCCESS":
@@ -191,7 +190,7 @@ def link(name: str, entry: Entry, remote: Remote) -> Capability:
 
     def ask(call: Call, arguments: dict[str, Any]) -> str | bool:
         sent = (arguments, *(other.arguments for other in call.others(name)))
-        calls = [with_defaults(definition.parameters, each) for each in sent]
+        calls = [definition.with_defaults(each) for each in sent]
         # By size, or a negative amount would make room for a large one.
         total = {
             key: sum(abs(each.get(key) or 0) for each in calls)

@@ -58,7 +58,6 @@ if TYPE_CHECKING:
     from chordal.core.record import Record as Record
     from chordal.core.schedule import Schedule as Schedule
     from chordal.core.schemas import schema_of as schema_of
-    from chordal.core.schemas import with_defaults as with_defaults
     from chordal.core.task import Outcome as Outcome
     from chordal.core.task import Scope as Scope
     from chordal.core.task import Subtask as Subtask
@@ -97,7 +96,7 @@ _MODULES = {
     "core.plan": "DryRun Plan PlannedCall",
     "core.record": "Record",
     "core.schedule": "Schedule",
-    "core.schemas": "schema_of with_defaults",
+    "core.schemas": "schema_of",
     "core.task": "Outcome Scope Subtask",
     "core.tenants": "Erasure tenant_id",
     "core.urls": "connection_url",

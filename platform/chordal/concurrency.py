@@ -135,23 +135,23 @@ class _ThreadPool:
             self._waking = True
 
     def _serve(self) -> None:
-        bell, woken = threading.Lock(), True
-        bell.acquire()
+        wakeup, woken = threading.Lock(), True
+        wakeup.acquire()
         while True:
             with self._lock:
                 self._waking &= not woken
                 if job := self._jobs.popleft() if self._jobs else None:
                     self._wake_one()
                 else:
-                    self._idle.append(bell)
+                    self._idle.append(wakeup)
             woken = job is None
             if job:
                 job()
                 del job  # An idle thread must not keep its last result alive.
-            elif not bell.acquire(timeout=IDLE_THREAD_SECONDS):
+            elif not wakeup.acquire(timeout=IDLE_THREAD_SECONDS):
                 with self._lock:
-                    if not bell.acquire(blocking=False):
-                        return self._idle.remove(bell)
+                    if not wakeup.acquire(blocking=False):
+                        return self._idle.remove(wakeup)
 
 
 _pool = _ThreadPool()
@@ -184,7 +184,7 @@ async def user_code(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwar
 
 
 def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run it in this thread, inside the project's wrapper, and block until it has ended."""
+    """Run a user's function in this thread, inside the project's wrapper, until it has ended."""
     with wrapping.wrapped(wrapping.is_users(function)), exit_if_forked():
         return settled(function(*args, **kwargs))
 
@@ -224,7 +224,10 @@ def _is_blocked(attempt: futures.Future[Any], ticket: threading.Lock) -> bool:
 
 
 def on_shared_loop(awaitable: Awaitable[Any]) -> None:
-    """As `settled`, but never on a loop of its own, whose end would close async generators."""
+    """Await something on the users' shared loop, and block until it has ended.
+
+    Unlike `settled`, this never uses a loop of its own, whose end would close async generators.
+    """
     if error := _users.submit(_watched(awaitable, None)).result()[1]:
         raise error
 
@@ -278,7 +281,10 @@ async def _watched(awaitable: Awaitable[Any], stopped: threading.Event | None) -
     cancellation = threading.Lock()
 
     def cancel_if_stopped() -> bool:
-        """Only once, since a second cancellation would cut `finally` blocks short."""
+        """Cancel the task if it was stopped.
+
+        This happens only once, since a second cancellation would cut `finally` blocks short.
+        """
         is_due = bool(stopped and stopped.is_set()) and cancellation.acquire(blocking=False)
         return is_due and task.cancel()
 

@@ -72,7 +72,7 @@ _WORDINGS = {
 
 
 def code_of(state: str, error: str | None) -> Code | None:
-    """Journal 1 had only a failure's message. The first wording that fits gives the code."""
+    """Work out a failure's code from its message, since journal 1 stored no code."""
     if state != "failed":
         return Code.CANCELLED if state == "cancelled" else None
     text = (error or "")[:2000]
@@ -82,7 +82,7 @@ def code_of(state: str, error: str | None) -> Code | None:
 
 
 def _from_journal_1(event: Event) -> JournalEvent:
-    """It kept a reply as a chat completion message, the form that users still get."""
+    """Convert an event of journal 1, which kept a reply as a chat completion message."""
     data = event.data
     if event.type == Drafted.type and "message" in data["reply"]:
         parts = reply_parts(data["reply"]["message"], data["data"].get("model"))
@@ -96,18 +96,13 @@ def _from_journal_1(event: Event) -> JournalEvent:
 
 
 def upgrade_batch(progress: sqlite3.Connection) -> None:
-    """A batch's progress file had only the messages of its failures, and no files."""
+    """Upgrade a batch's progress file, which had only its failures' messages, and no files."""
     columns = {column[1] for column in progress.execute("PRAGMA table_info(entries)")}
-    if "code" not in columns:
-        _add_codes(progress)
-    if "files" not in columns:
-        progress.execute("ALTER TABLE entries ADD COLUMN files")
-
-
-def _add_codes(progress: sqlite3.Connection) -> None:
+    if "code" in columns:
+        return
     progress.execute("BEGIN")
-    progress.execute("ALTER TABLE entries ADD COLUMN code")
-    progress.execute("ALTER TABLE entries ADD COLUMN reached")
+    for column in ("code", "reached", "files"):
+        progress.execute(f"ALTER TABLE entries ADD COLUMN {column}")
     failed = "SELECT key, error, allowance FROM entries WHERE error IS NOT NULL"
     for key, error, allowance in progress.execute(failed).fetchall():
         state = "cancelled" if error.startswith("Cancelled") else "failed"

@@ -31,7 +31,8 @@ from chordal.core.tenants import Erasure
 from chordal.ledger.ledger import Ledger
 from chordal.ledger.plugin_state import State
 from chordal.process import exit_if_forked
-from chordal.revisions import Revisions, import_user_module
+from chordal.revisions import Revisions
+from chordal.user_modules import import_user_module
 
 if TYPE_CHECKING:
     from chordal.search.memory import Memory
@@ -40,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 def check(project: Project, names: Collection[str]) -> None:
+    """Refuse a policy rule or a limit that is misspelt, and warn of one that matches no name."""
     policies: dict[tuple[str, ...], Policy] = {("policy",): project.config.policy}
     policies |= {
         ("agents", agent.name, "policy"): agent.policy.alone
@@ -77,7 +79,7 @@ class Setup:
         self.agents: list[Agent] = []
         self.schedules: list[Schedule] = []
         self.hooks: list[Hook] = []
-        """These see every call."""
+        """Hooks that see every call."""
         self.protected: list[Path] = [project.file, *filter(None, [settings.inbox])]
         """Files and folders that change the rules or run outside the sandbox."""
         self.erasers: list[Callable[[Erasure], object]] = []
@@ -135,11 +137,14 @@ class Setup:
 
     @property
     def names(self) -> set[str]:
-        """Of the capabilities, and of the tools that wrapped agents are known to have."""
+        """The names of the capabilities, and of the tools that wrapped agents are known to have."""
         return {*self.capabilities, *(name for code in CODE.values() for name in code.tools)}
 
     def load(self, given: Sequence[object] = ()) -> None:
-        """`given` has the capabilities and agents of a script that this worker runs in."""
+        """Import the user's modules, load the plug-ins, and check the project against them.
+
+        `given` has the capabilities and agents of a script that this worker runs in.
+        """
         self.project.export_secrets()
         revisions = Revisions(self.project.folder, self.project.config.capabilities)
         for position, name in enumerate(self.project.config.capabilities):
@@ -177,7 +182,7 @@ class Setup:
             )
 
     def _refuse_ambiguity(self, agents: dict[str, Agent]) -> None:
-        """An agent may share the name of a capability that it calls. Another could mean either."""
+        """Refuse an agent that lists a name which is both a capability's and another agent's."""
         shared = agents.keys() & self.capabilities.keys()
         for agent in agents.values():
             for name in sorted(shared & {*agent.capabilities} - {agent.name}):

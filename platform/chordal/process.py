@@ -12,7 +12,7 @@ TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 def allow_many_files() -> None:
-    """A running turn takes up to two descriptors, and so does an event stream."""
+    """Raise the limit on open files. A running turn or an event stream takes up to two."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILES)
     with suppress(ValueError, OSError):

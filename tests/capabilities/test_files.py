@@ -8,7 +8,7 @@ import pytest
 from chordal import Call, CallError, Settings, Setup
 from chordal.config.project import Project
 from chordal.core.policy import Policy
-from chordal.revisions import import_user_module
+from chordal.user_modules import import_user_module
 from chordal_capabilities import files
 from chordal_capabilities.files.text import MAX_CHARS, MAX_ENTRIES
 from chordal_capabilities.workspace import Workspace

@@ -13,7 +13,7 @@ import pytest
 
 from chordal import CallError, InvalidInput
 from chordal.core.policy import Policy
-from chordal.revisions import import_user_module
+from chordal.user_modules import import_user_module
 from chordal_capabilities import sandbox
 from chordal_capabilities.sandbox import Host, Sandbox
 from chordal_capabilities.sandbox.proxy import Proxy, Response

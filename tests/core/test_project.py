@@ -29,6 +29,11 @@ def test_a_missing_or_blank_project_file_gives_the_cautious_defaults(content):
     assert load(content).config.policy.autonomy == "cautious"
 
 
+def test_a_models_protocol_may_have_capitals_and_its_headers_stay_as_typed():
+    entry = load("models: {m: {api: Chat, headers: {A: 2, B: 1.10, C: 2023-06-01}}}").config.models
+    assert (entry["m"].api, [*entry["m"].headers.values()]) == ("chat", ["2", "1.10", "2023-06-01"])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_project_file_saved_on_windows_is_read(encoding):
     assert load("policy:\r\n  deny: [é]\r\n".encode(encoding)).config.policy.deny == ("é",)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chordal.core.schemas import schema_of, with_defaults
+from chordal.core.schemas import conform, schema_of
 
 NULL = {"type": "null"}
 
@@ -31,7 +31,8 @@ def test_types_defaults_and_descriptions_become_a_schema():
         "topic": {"type": "string"},
     }
     assert schema["required"] == ["label", "tags", "topic"]
-    assert with_defaults(schema, {"urgent": True}) == {"urgent": True, "note": None}
+    given = {"label": schema["properties"]["label"]["enum"][0], "tags": {}, "topic": ""}
+    assert conform(schema, given | {"urgent": True}) == given | {"urgent": True, "note": None}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from chordal.core.model import ModelSettings
 from chordal.llm import token_provider
 from chordal.llm.address import locate
 from chordal.llm.protocols import Target, chat
-from chordal.revisions import import_user_module
+from chordal.user_modules import import_user_module
 
 GO = ModelRequest("m", [Message.of("user", "Go.")])
 HI = json.dumps({"choices": [{"message": {"content": "Hi"}}]}).encode()
@@ -32,7 +32,7 @@ def folder(tmp_path, monkeypatch):
     ("entry", "settings", "found"),
     [
         ({}, {}, (OPENAI, "responses", "o")),
-        ({"api": "Chat"}, {}, (OPENAI, "chat", "o")),
+        ({"api": "chat"}, {}, (OPENAI, "chat", "o")),
         ({}, {"openai_base_url": PROXY}, (PROXY, "chat", "o")),
         ({"model": "claude-x"}, {}, (ANTHROPIC, "messages", "a")),
         ({"model": "claude-x"}, {"openai_base_url": PROXY}, (PROXY, "chat", "o")),
@@ -79,7 +79,7 @@ def test_an_entrys_headers_are_sent_and_kept_out_of_errors(provider, monkeypatch
     monkeypatch.setenv("GATE", "gate-secret")
     provider.sends(b"gate-secret is wrong", status=401)
     with pytest.raises(TaskFailed, match=r": \*\*\* is wrong"):
-        provider.ask(headers={"Api-Key": "${GATE}", "X-Version": 2, "User-Agent": "mine"})
+        provider.ask(headers={"Api-Key": "${GATE}", "X-Version": "2", "User-Agent": "mine"})
     sent = provider.received[-1].headers
     assert (sent["api-key"], sent["x-version"], sent["user-agent"]) == ("gate-secret", "2", "mine")
 

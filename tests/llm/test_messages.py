@@ -33,7 +33,7 @@ ADD = Tool("add", "Add numbers.", {"type": "object", "properties": {"a": {"type"
 PNG, PDF = FilePart("a.png", "image/png", b"\x89PNG"), FilePart("a.pdf", "application/pdf", b"%PDF")
 HISTORY = [
     Message.of("system", "Be brief."),
-    Message("user", (PNG, PDF, FilePart("a.csv", "text/csv", b"1,2"), Text("Add them."))),
+    Message("user", (PNG, PDF, Text("a.csv:\n1,2"), Text("Add them."))),
     Message(
         "assistant",
         (Reasoning(THINKING), Reasoning(HIDDEN), Text("\n"), ToolCall("toolu_1", "add", {"a": 1})),

@@ -6,19 +6,24 @@ import json
 import re
 import textwrap
 import warnings
+from collections import defaultdict
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_type_hints
 
+from fastapi.routing import iter_route_contexts
 from msgspec import structs
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 
 import chordal
 from chordal.client import fields
+from chordal.core.chat_format import ChatRequest
 from chordal.core.errors import Code
 from chordal.core.events import CLASSES, JournalEvent
+from chordal.core.task import Request
 from chordal.interfaces.http.app import create_app
 
 DOCS = Path(__file__).parents[2] / "docs/reference"
@@ -137,6 +142,11 @@ def class_section(name, cls):
         text += function_section(name, methods["__init__"], module)
     if "__init__" in methods:
         found += [each for each in attributes(methods["__init__"].body) if each[3]]
+    if cls is chordal.Settings:
+        found = [(*each[:3], cls.model_fields[each[0]].description) for each in found if each[1]]
+    if issubclass(cls, chordal.ChordalError):
+        text += f"\nIts `code` is `{cls.code}`.\n" if cls.code != Code.FAILED else ""
+        found = [each for each in found if each[3]]
     rows = [
         (f"`{field}`", f"`{annotation}`" if annotation else "", default(value), meaning)
         for written, annotation, value, meaning in found
@@ -178,7 +188,7 @@ NOT_CONSTRUCTED = ("Setup", "AsyncMemory", "AsyncDocuments")
 INTERNAL = {
     "Agent": "references",
     "Capability": "for_approval",
-    "Definition": "coerced with_defaults wire_name",
+    "Definition": "coerced wire_name",
     "Hold": "opened_at",
     "Plan": "check",
     "Project": "export_secrets refuse_unread variables",
@@ -252,13 +262,32 @@ def subclasses(cls):
         yield from subclasses(each)
 
 
+def docstrings(cls):
+    """By field, with those of its bases. OpenAPI lacks them, since reading source is slow."""
+    ours = [each for each in reversed(cls.__mro__) if each.__module__.startswith("chordal.")]
+    return {field: text for each in ours for field, (_, text) in described(each).items()}
+
+
 def field_docstrings(name, properties):
-    """Of the record behind an object. OpenAPI lacks them, since reading source is slow."""
-    for cls in subclasses(chordal.Record):
-        if cls.__name__ == name and {*properties} <= {*cls.model_fields}:
-            ours = [each for each in reversed(cls.__mro__) if issubclass(each, chordal.Record)]
-            return {field: text for each in ours for field, (_, text) in described(each).items()}
+    """Of the class behind an object."""
+    for cls in (*subclasses(chordal.Record), ChatRequest):
+        if cls.__name__ == name and {*properties} <= {*inspect.signature(cls).parameters}:
+            # A plan's request has fields of a task's.
+            return (docstrings(Request) if issubclass(cls, chordal.Plan) else {}) | docstrings(cls)
     return {}
+
+
+def query_docstrings(app):
+    """By method and path, those of the record that a route reads its query into."""
+    found = defaultdict(dict)
+    for route in iter_route_contexts(app.routes):
+        hints = get_type_hints(route.endpoint) if inspect.isfunction(route.endpoint) else {}
+        hints.pop("return", None)
+        for cls in filter(inspect.isclass, hints.values()):
+            if issubclass(cls, chordal.Record):
+                for method in route.methods:
+                    found[method.lower(), route.path_format] |= docstrings(cls)
+    return found
 
 
 def json_field(name, schema, required, meaning=""):
@@ -277,17 +306,20 @@ def content(label, part):
 
 def rest_routes():
     with warnings.catch_warnings(action="ignore", category=UnsupportedFieldAttributeWarning):
-        api = create_app(SimpleNamespace(aio=chordal.AsyncClient()), None).openapi()
+        app = create_app(SimpleNamespace(aio=chordal.AsyncClient()), None)
+        api, queries = app.openapi(), query_docstrings(app)
     text = "\n## Routes\n"
     for path, methods in api["paths"].items():
         for method, route in methods.items():
             text += f"\n### `{method.upper()} {path}`\n{paragraphs(route.get('description'))}"
             text += content("Body", route.get("requestBody", {}))
             text += content("Response", route["responses"][min(route["responses"])])
+            texts = queries[method, path]
             rows = [
-                (*json_field(each["name"], each["schema"], each["required"]), each["in"])
+                (*json_field(field, each["schema"], each["required"], texts.get(field, "")), place)
                 for each in route.get("parameters", ())
-                if each["in"] != "path"
+                for field, place in [(each["name"], each["in"])]
+                if place != "path"
             ]
             text += table(["Parameter", "Type", "Default", "Meaning", "In"], rows) if rows else ""
     text += "\n## Objects\n"

@@ -56,8 +56,8 @@ from chordal.ledger.rate_limiter import gates_of
 from chordal.operations import erasure, pauses, schedules
 from chordal.operations.erasure import ErasureFollower
 from chordal.plugin import Setup
-from chordal.revisions import prepare_imports
 from chordal.search.memory import Memory
+from chordal.user_modules import prepare_imports
 from chordal_workers import logs, senders, telemetry
 from chordal_workers.background import (
     ARCHIVE_SECONDS,

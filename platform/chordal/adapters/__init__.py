@@ -33,7 +33,7 @@ from chordal.core.code_agent import AgentCode, AgentFields, AgentTurn, invoke, r
 from chordal.core.decorator import revision_of
 from chordal.core.errors import CallFailed, InvalidInput, Unavailable
 from chordal.core.files import File, is_text
-from chordal.core.record import Record
+from chordal.core.record import Record, as_text
 
 _ADAPTERS = {"pydantic_ai": "pydantic_ai", "agents": "openai_agents"}
 """The adapter's module, by the SDK's package."""
@@ -162,10 +162,6 @@ def _is_async(function: Any) -> bool:
 
 def edit_note(arguments: Arguments) -> str:
     return f"[The arguments were changed to {to_json(arguments).decode()}]\n"
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else to_json(value).decode()
 
 
 def parsed(arguments: Any) -> Arguments:

@@ -31,6 +31,7 @@ from chordal.core.errors import CallError, CallFailed, InvalidInput
 from chordal.core.files import File
 from chordal.core.limits import Usage
 from chordal.core.messages import Message, Part, Text, ToolCall
+from chordal.core.record import as_text
 from chordal.core.replay import Replay, step
 
 _LOCAL_TOOLS = (
@@ -189,7 +190,7 @@ class _Run(ModelProvider):
             except agents.ModelBehaviorError as error:  # The arguments don't fit.
                 raise CallError(str(error)) from None
             value = to_jsonable_python(value, fallback=str, exclude_none=_is_tool_output(value))
-            return value if edited is None else adapters.edit_note(edited) + adapters.as_text(value)
+            return value if edited is None else adapters.edit_note(edited) + as_text(value)
 
         async def invoke(context: agents.tool_context.ToolContext[Any], sent: str) -> Any:
             arguments, asks = adapters.parsed(sent), original.needs_approval

@@ -36,6 +36,7 @@ from chordal.core.code_agent import AgentCode, AgentTurn
 from chordal.core.errors import CallError, CallFailed, InvalidInput
 from chordal.core.limits import Usage
 from chordal.core.messages import Message, Part, Text, ToolCall
+from chordal.core.record import as_text
 from chordal.core.replay import Replay, step
 
 _WHOLE = "pydantic_ai"
@@ -235,7 +236,7 @@ class _Operation(BoundDurableOperation[Any, Any, Any]):
                 return {_WHOLE: payload}
             if edited is None:
                 return payload["result"]
-            return adapters.edit_note(edited) + adapters.as_text(payload["result"])
+            return adapters.edit_note(edited) + as_text(payload["result"])
 
         arguments = self._arguments(tool, params.tool_args, call)
         try:

@@ -69,6 +69,7 @@ from chordal.process import current_trace
 
 if TYPE_CHECKING:
     from chordal.core.memory import Feedback, Note, Recollection, Route
+    from chordal.search.memory import Memory
 
 
 class AsyncClient:
@@ -277,8 +278,10 @@ class AsyncClient:
         before: float | date | str | None = None,
         limit: int = 50,
     ) -> list[Conversation]:
-        """The latest first, of any tenant and user unless one is named. For the next page,
-        `before` is the last one's `updated`."""
+        """List conversations, latest first, of any tenant and user unless one is named.
+
+        For the next page, `before` is the last conversation's `updated`.
+        """
         fields = {"tenant": tenant, "user": user, "before": before, "limit": limit}
         return await conversations.listed(
             self.stores, ConversationFilter.parse(fields, "The filter")
@@ -292,8 +295,11 @@ class AsyncClient:
         before: float | date | str | None = None,
         limit: int = 1000,
     ) -> list[TranscriptMessage]:
-        """The messages of the conversation's last `limit` tasks, oldest first. For earlier ones,
-        `before` is the first message's `at`. Raises `NotFound` if it has no task."""
+        """Return the messages of the conversation's last `limit` tasks, oldest first.
+
+        For earlier ones, `before` is the first message's `at`. Raises `NotFound` if the
+        conversation has no task.
+        """
         key = ConversationKey.given(conversation, tenant, user)
         page = TranscriptPage.parse({"before": before, "limit": limit}, "The transcript")
         return await conversations.transcript(self.stores, key, page)
@@ -301,8 +307,11 @@ class AsyncClient:
     async def delete_conversation(
         self, conversation: str, tenant: str | None = None, user: str | int | None = None
     ) -> int:
-        """Cancel its tasks and erase them, with their subtasks and files. This can't be undone.
-        Returns how many tasks there were. Raises `NotFound` if none."""
+        """Cancel and erase a conversation's tasks, with their subtasks and files.
+
+        This can't be undone. Returns how many tasks there were. Raises `NotFound` if there were
+        none.
+        """
         key = ConversationKey.given(conversation, tenant, user)
         return await erasure.delete_conversation(self.stores, key)
 
@@ -398,6 +407,10 @@ class AsyncClient:
         """Remove a tenant's overrides, so that the project file's settings apply again."""
         return await self._tenants.reset(name)
 
+    async def _memory(self) -> "Memory":
+        """Open the memory in a thread, since that blocks."""
+        return await in_thread(lambda: self.connection.memory)
+
     @property
     def _tenants(self) -> Tenants:
         return Tenants(self.stores, lambda filter: self.connection.memory.stats(filter))
@@ -408,7 +421,7 @@ class AsyncClient:
         This can't be undone. A `user` without a `tenant` means that user's tasks that have no
         tenant.
         """
-        memory = await in_thread(lambda: self.connection.memory)
+        memory = await self._memory()
         return await erasure.forget(self.stores, tenant, user, memory.erase)
 
     async def feedback(
@@ -419,7 +432,7 @@ class AsyncClient:
         Everything that learns from past tasks then uses this verdict in place of the outcome.
         """
         fields = {"verdict": verdict, "note": note, "by": by or self.connection.user}
-        memory = await in_thread(lambda: self.connection.memory)
+        memory = await self._memory()
         return await in_thread(memory.feedback, await self.stores.task(task_id), **fields)
 
     async def route(
@@ -429,7 +442,7 @@ class AsyncClient:
         from chordal.engine import task_start
 
         request = Request.parse({"prompt": prompt, "tenant": tenant, "user": user}, "The task")
-        memory = await in_thread(lambda: self.connection.memory)
+        memory = await self._memory()
         return await in_thread(
             task_start.choose_agent, memory, await self.published_catalog(), request
         )
@@ -452,7 +465,7 @@ class AsyncClient:
         if only is not None:
             permissions = permissions.within(Agent(only=tuple(only)))
         allowed = partial(permissions.admits, (await in_thread(self.connection.config)).policy)
-        memory = await in_thread(lambda: self.connection.memory)
+        memory = await self._memory()
         return await in_thread(memory.capabilities, catalog, query, limit, allowed, tenant)
 
     async def offer(
@@ -468,7 +481,7 @@ class AsyncClient:
 
     async def stats(self, **filter: Unpack[StatsFilterFields]) -> list[Stats]:
         """Return counts, success, duration, tokens and cost, grouped as `by` says."""
-        memory = await in_thread(lambda: self.connection.memory)
+        memory = await self._memory()
         return await in_thread(memory.stats, StatsFilter.parse(filter, "The filter"))
 
     async def schedules(self) -> list[ScheduleStatus]:

@@ -57,7 +57,7 @@ class Connection:
 
     @cached_property
     def user(self) -> str:
-        """Who decides, where a caller names nobody."""
+        """The login name, which is recorded when a caller gives no `by`."""
         return getpass.getuser()
 
     def config(self) -> "Config":

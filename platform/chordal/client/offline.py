@@ -32,7 +32,7 @@ def evaluate_retrieval(
 
 
 def similarity(settings: Settings) -> AbstractContextManager[Callable[[str, str], float]]:
-    """For a `with`: how alike two texts are in meaning, from 0 to 1."""
+    """Open a function that scores how alike two texts are in meaning, from 0 to 1."""
     from chordal.search.embeddings import similarity
 
     return similarity(Project.load(settings).config.retrieval.embeddings, settings)

@@ -14,7 +14,10 @@ followed: dict[int, tuple[str, str]] = {}
 
 
 def celery_settings(settings: Settings | None = None) -> dict[str, Any]:
-    """For `app.conf.update`. They follow a failover of Sentinel or a cluster, and a moved slot."""
+    """Return the settings for `app.conf.update` with which a Celery app uses Chordal's Redis.
+
+    The app then follows a failover of Sentinel or a cluster, and a moved slot.
+    """
     settings = settings or Settings.load()
     if not settings.redis_url:
         raise InvalidInput("Set CHORDAL_REDIS_URL, or pass `Settings` that have a `redis_url`.")

@@ -65,7 +65,9 @@ class Project:
     """The loaded project file."""
 
     file: Path
+    """The path of the project file, which may not exist."""
     config: Config
+    """Chordal's own sections of the file, validated."""
     _document: Document
     _asked: set[str] = field(default_factory=set, compare=False)
 
@@ -111,7 +113,10 @@ class Project:
         return None if data is None else self._document.validate(type, data, (name,))
 
     def refuse_unread(self) -> None:
-        """Once the plug-ins have loaded. `git: false` must not seem to turn anything off."""
+        """Refuse a section that no plug-in has read. Call this after the plug-ins have loaded.
+
+        Otherwise `git: false` would seem to turn something off.
+        """
         sections = _without_blanks(self._document.data or {})
         for name in sorted(sections.keys() - Config.model_fields.keys() - self._asked):
             raise InvalidInput(

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from chordal.config.project import Project
 from chordal.config.settings import Settings, variables
 from chordal.core.record import without_surrogates
-from chordal.core.secrets import Secrets, of_running_tasks
+from chordal.core.secrets import Secrets, of_running_tasks, without_scheme
 
 MIN_LENGTH = 8
 _OURS = re.compile(r"(CHORDAL|OPENAI|ANTHROPIC|SLACK|NOTION|CELERY)_.*")
@@ -70,7 +70,7 @@ def _tokens(value: str) -> list[str]:
         if isinstance(holders := json.loads(value), dict):  # As CHORDAL_API_TOKENS is.
             entries = holders.values()
             return [str(e.get("token") if isinstance(e, dict) else e) for e in entries]
-    return [re.sub(r"^(Bearer|Basic|Token) +", "", value)]
+    return [without_scheme(value)]
 
 
 def _distinctive(value: str) -> bool:
@@ -84,7 +84,11 @@ def _is_address(value: str) -> bool:
 
 
 def screen_logs(secrets: Secrets) -> None:
-    """At the records' source, so that it holds for every logger and for handlers yet to come."""
+    """Redact secrets from every log record.
+
+    This replaces the record factory, so that it also holds for loggers and handlers that come
+    later.
+    """
     make = logging.getLogRecordFactory()
 
     def redact(text: str) -> str:

@@ -1,7 +1,8 @@
 """Settings from the environment, over `.env.sandbox`, over `.env`.
 
-The sandbox can't guard a path that doesn't exist, and sets a new one aside only when the command
-ends. Until then, or for good if its worker is killed, a marker keeps every process from loading it.
+An agent's command could create a `.env` or a project file. The sandbox can't guard a path that
+doesn't exist, and sets a new file aside only when the command ends. Until then, or for good if its
+worker is killed, a marker keeps every process from loading that file.
 Markers are not in CHORDAL_HOME, which such a file could move.
 """
 
@@ -34,21 +35,22 @@ from chordal.core.errors import InvalidInput, unknown
 from chordal.core.record import Location, explain
 from chordal.core.urls import RedisUrl
 
-SECONDS = 2 * 3600
-"""Longer than any command."""
+MARKER_SECONDS = 2 * 3600
+"""How long a marker counts, which is longer than any command runs."""
 
 
-def _folder() -> Path:
+def _marker_folder() -> Path:
     return user_state_path("chordal") / "commands"
 
 
 @contextmanager
-def marked(absent: Collection[Path]) -> Iterator[None]:
-    marker = _folder() / token_hex(8)
+def _marked_absent(absent: Collection[Path]) -> Iterator[None]:
+    """Keep a marker, while a command runs, that lists the files that didn't exist before it."""
+    marker = _marker_folder() / token_hex(8)
     if absent:
         with suppress(OSError):  # A container's home may be read-only, and so is its project then.
             marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            marker.write_text(json.dumps([time.time() + SECONDS, [*map(str, absent)]]))
+            marker.write_text(json.dumps([time.time() + MARKER_SECONDS, [*map(str, absent)]]))
     try:
         yield
     finally:
@@ -56,8 +58,9 @@ def marked(absent: Collection[Path]) -> Iterator[None]:
             marker.unlink()
 
 
-def refuse(files: Collection[Path]) -> None:
-    for marker in _folder().glob("*"):
+def _refuse_if_marked(files: Collection[Path]) -> None:
+    """Raise `InvalidInput` if one of these files appeared while an agent's command ran."""
+    for marker in _marker_folder().glob("*"):
         with suppress(OSError, ValueError):  # It comes and goes with its command.
             until, paths = json.loads(marker.read_text())
             made = [p for p in map(Path, paths) if p.exists() and p.lstat().st_ctime < until]
@@ -99,24 +102,40 @@ class Settings(BaseSettings):
         hide_input_in_errors=True,
     )
 
-    redis_password: SecretStr | None = Field(None, description="For a URL that has none.")
-    redis_sentinel_password: SecretStr | None = Field(None, description="If not Redis's own.")
-    redis_url: str | None = Field(None, repr=False, description="Embedded when unset.")
-    redis_prefix: str = Field("", description="In front of every key in Redis.")
-    database_url: str | None = Field(None, repr=False, description="SQLite in the home if unset.")
+    redis_password: SecretStr | None = Field(
+        None, description="The password for a Redis URL that has none."
+    )
+    redis_sentinel_password: SecretStr | None = Field(
+        None, description="Sentinel's password, if it is not Redis's."
+    )
+    redis_url: str | None = Field(
+        None, repr=False, description="The URL of Redis. Embedded when unset."
+    )
+    redis_prefix: str = Field("", description="The text in front of every key in Redis.")
+    database_url: str | None = Field(
+        None, repr=False, description="The archive's URL. SQLite in the home if unset."
+    )
     index: str | None = Field(None, description="The index's store. Qdrant when unset.")
-    oceanbase_url: str | None = Field(None, repr=False, description="Embedded when unset.")
-    files_url: str | None = Field(None, description="s3://BUCKET/PREFIX. The database if unset.")
-    qdrant_url: str | None = Field(None, repr=False, description="Embedded when unset.")
-    qdrant_api_key: SecretStr | None = Field(None, description="For a Qdrant server.")
-    model: str | None = Field(None, description="For tasks and agents that name none.")
+    oceanbase_url: str | None = Field(
+        None, repr=False, description="The URL of OceanBase. Embedded when unset."
+    )
+    files_url: str | None = Field(
+        None, description="The file store, as s3://BUCKET/PREFIX. The database if unset."
+    )
+    qdrant_url: str | None = Field(
+        None, repr=False, description="The URL of Qdrant. Embedded when unset."
+    )
+    qdrant_api_key: SecretStr | None = Field(None, description="The Qdrant server's key.")
+    model: str | None = Field(None, description="The model for tasks and agents that name none.")
     openai_base_url: str | None = Field(
         None,
         validation_alias=AliasChoices("openai_base_url"),
-        description="Any OpenAI-compatible server.",
+        description="The URL of any OpenAI-compatible server.",
     )
     openai_api_key: SecretStr | None = Field(
-        None, validation_alias=AliasChoices("openai_api_key"), description="That server's key."
+        None,
+        validation_alias=AliasChoices("openai_api_key"),
+        description="The key for OpenAI, or for that server.",
     )
     anthropic_base_url: str | None = Field(
         None,
@@ -124,13 +143,19 @@ class Settings(BaseSettings):
         description="A server in Anthropic's place, without /v1.",
     )
     anthropic_api_key: SecretStr | None = Field(
-        None, validation_alias=AliasChoices("anthropic_api_key"), description="For Claude models."
+        None,
+        validation_alias=AliasChoices("anthropic_api_key"),
+        description="The key for Claude models.",
     )
     config: Path | None = Field(None, description="The project file, if not ./chordal.yaml.")
-    home: Path = Field(default_factory=_project_home, description="Embedded state.")
-    workspace: Path = Field(default_factory=Path.cwd, description="What built-ins may touch.")
+    home: Path = Field(
+        default_factory=_project_home, description="The folder of the embedded stack and its data."
+    )
+    workspace: Path = Field(
+        default_factory=Path.cwd, description="The folder that built-in capabilities may touch."
+    )
     tenant_workspaces: Path | None = Field(
-        None, description="A folder for each tenant's own. `tenants` in the home if unset."
+        None, description="The folder of tenants' workspaces. `tenants` in the home if unset."
     )
     probes: Path | None = Field(None, description="A folder for a worker's health files.")
     api_tokens: SecretStr | None = Field(None, description="JSON, from name to bearer token.")
@@ -151,9 +176,13 @@ class Settings(BaseSettings):
         3600, ge=0, le=365 * 86400, description="How long a turn waits for a model that is down."
     )
     django_connections: int = Field(
-        16, ge=1, description="How many of a worker's hooks and agents may use Django's at once."
+        16,
+        ge=1,
+        description="How many of a worker's hooks and agents may hold Django connections at once.",
     )
-    log_format: Literal["text", "json"] = Field("text", description="Of the workers' logs.")
+    log_format: Literal["text", "json"] = Field(
+        "text", description="The format of the workers' logs."
+    )
 
     @field_validator("config", "home", "workspace", "tenant_workspaces", "probes", "inbox")
     @classmethod
@@ -204,19 +233,23 @@ class Settings(BaseSettings):
             raise InvalidInput(problem) from None
         except UnicodeDecodeError:
             raise InvalidInput(f"{' or '.join(ENV_FILES)} is not UTF-8. Save it so.") from None
-        refuse(settings._rule_files())
+        _refuse_if_marked(settings._rule_files())
         return settings
 
     def _rule_files(self) -> list[Path]:
         return [*(Path.cwd() / name for name in (*ENV_FILES, PROJECT_FILE)), self.project_file]
 
     def distrusting(self, folders: Collection[Path]) -> AbstractContextManager[None]:
-        """Around a command that can write there: nobody loads settings from a file it makes."""
+        """Surround a command that can write to these folders.
+
+        No process loads settings from a file that the command creates.
+        """
         reached = {path for path in self._rule_files() if any(map(path.is_relative_to, folders))}
-        return marked([path for path in reached if not path.exists()])
+        return _marked_absent([path for path in reached if not path.exists()])
 
     def as_variables(self) -> dict[str, Any]:
-        """Those that are set, by the names of their variables, with secrets in the clear."""
+        """Return the settings that are set, by their variables' names, with secrets in the
+        clear."""
         return {
             _variable((name,)): value.get_secret_value() if isinstance(value, SecretStr) else value
             for name, value in self
@@ -267,7 +300,10 @@ def withhold(name: str) -> None:
 
 
 def _check(file: Path) -> None:
-    """A setting that is passed over would leave its default, such as a wider workspace."""
+    """Refuse a line of a `.env` file that is broken, or that misspells a setting.
+
+    Ignoring the line would leave the default, such as a wider workspace.
+    """
     if not file.is_file():
         return
     names = [_variable((name,)) for name in Settings.model_fields]

@@ -20,7 +20,7 @@ class Handoff(Record):
     choose: tuple[str, ...] | None = Field(None, min_length=1)
     """A model picks one of these, by their descriptions."""
     auto: tuple[str, ...] | None = None
-    """The one of these with the best track record. Empty: of all other agents."""
+    """The agent with the best track record among these is picked, or if empty, among all others."""
     when: str | None = None
     """A condition on the task's shared values."""
     input: dict[str, str] | None = None
@@ -71,7 +71,7 @@ class ScopeGuardOptions(Record):
 
 class SafetyGuardOptions(Record):
     model: str | None = Field(None, min_length=1)
-    """One that replies as Llama Guard does. Without it, the task's own is told to."""
+    """A model that replies as Llama Guard does. By default, the task's model is told to."""
     ignore: tuple[str, ...] = ()
     """Categories, such as S6, that don't stop a task."""
 
@@ -92,7 +92,7 @@ class CheckOptions(Record):
 
 
 class SecretScanOptions(Record):
-    """It has none."""
+    """The secret scan takes no options."""
 
 
 SECRET_SCAN = "secret_scan"
@@ -144,19 +144,31 @@ class Agent(Record):
     """A named definition of how tasks are done: instructions, model, capabilities and limits."""
 
     name: str = Field(DEFAULT_AGENT, min_length=1)
+    """What requests, hand-offs and other agents call it."""
     description: str = ""
+    """What it is for. Routing and other agents choose it by this text."""
     system: str | None = None
+    """The instructions for the model."""
     model: str | None = None
+    """The model's name. By default, CHORDAL_MODEL."""
     capabilities: tuple[str, ...] = ()
+    """The names of the capabilities and agents that the model is always offered."""
     search: int | None = Field(None, ge=0, le=MAX_OFFERED)
+    """How many more capabilities a search adds. By default 5, or 0 if any are named."""
     limits: Limits = Limits()
+    """The limits of its tasks. A request's own limits override them."""
     input: Shape | None = None
+    """The type of its input: a signature, a JSON Schema or a Pydantic model."""
     output: Shape | None = None
+    """The type of its output, in the same forms. Without one, the output is text."""
     only: tuple[str, ...] | None = None
     """Globs of all that the agent may call. Subtasks and hand-offs inherit them."""
     policy: AgentPolicy | None = None
+    """Rules that tighten the project's policy. Subtasks and hand-offs inherit them."""
     next: Next = ()
+    """The hand-offs. After the agent's answer, the first whose condition holds is taken."""
     hooks: tuple[HookSpec, ...] = ()
+    """The hooks of its tasks, in order."""
     evaluator: Annotated[str, BeforeValidator(name_of)] = "tools"
     """`tools`, `plan`, or a function as `module:attribute`."""
     context: dict[str, str] | None = None
@@ -179,7 +191,7 @@ class Agent(Record):
 
     @property
     def references(self) -> list[str]:
-        """The user's code that it names."""
+        """The `module:attribute` names of the user's code that the agent uses."""
         hooks = [*map(parts, self.hooks)]
         checks = [options.get("function", "") for name, options in hooks if name == "check"]
         return [*filter(is_reference, (self.evaluator, *(name for name, _ in hooks), *checks))]

@@ -52,7 +52,7 @@ class Approval(StepRecord, frozen=True):
     """The reason to ask that a plan's approver saw, or why the approval has lapsed."""
     shown: Shown | None = None
     arguments_final: bool = False
-    """The hooks have had their say and a person may have seen the outcome, so it stands."""
+    """The hooks have run and a person may have seen the arguments, so hooks don't run again."""
 
     @classmethod
     def of_plan(cls, by: str | None, definition: str, reason: str, reviewed: bool) -> Self:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from textwrap import indent
-from typing import Literal
 
 from pydantic_core import to_json
 
@@ -11,10 +10,8 @@ from chordal.core.call import Arguments
 from chordal.core.capability import Definition, Effect, Footprint
 from chordal.core.permissions import Permissions
 from chordal.core.plan import Plan, PlannedCall
-from chordal.core.policy import Policy, Ruling
+from chordal.core.policy import Action, Policy, Ruling
 from chordal.core.record import Record
-
-Action = Literal["allow", "ask", "deny"]
 
 
 class Review(Record):
@@ -30,18 +27,31 @@ class Review(Record):
 
 class CallRadius(Record):
     id: str
+    """The call's id in the plan."""
     capability: str
+    """The name of its capability."""
     arguments: Arguments
+    """Its arguments, with their defaults."""
     after: tuple[str, ...]
+    """The ids of the calls that must succeed first."""
     definition: str
+    """The hash of the capability's definition."""
     effect: Effect
+    """The capability's effect."""
     action: Action
+    """Whether the call would run without approval, be held, or be refused."""
     reason: str
+    """Why the call would be held or refused."""
     touches: tuple[str, ...]
+    """What the call would change, such as paths or branches."""
     reversible: bool
+    """Whether the call can be undone."""
     remote: bool
+    """Whether the call reaches beyond this machine."""
     version: str
+    """The state that the call starts from, such as a commit."""
     preview: str | None
+    """What the call would do, such as a diff."""
     reviewed: bool
     """Whether the capability's own code has seen these arguments."""
 
@@ -61,13 +71,19 @@ class Radius(Record):
     """A plan's blast radius: what its calls would touch, and whether it needs approval."""
 
     title: str
+    """The plan's title, or the names of its capabilities."""
     calls: tuple[CallRadius, ...]
+    """The plan's calls, in the order of their layers."""
     action: Action
     """Whether the plan would run without approval, be held, or be refused."""
     reason: str
+    """Why the plan would be held or refused."""
     touches: tuple[str, ...]
+    """All that the calls would change."""
     reversible: bool
+    """Whether every call can be undone."""
     remote: bool
+    """Whether any call reaches beyond this machine."""
 
     def __str__(self) -> str:
         whole = f"Blast radius: {_reach(self.touches, self.reversible, self.remote)}"
@@ -92,7 +108,10 @@ def assess(
     permissions: Permissions,
     marks: Mapping[str, str],
 ) -> Radius:
-    """`reviews` is by call id. A call without one is judged by its definition alone."""
+    """Work out a plan's blast radius.
+
+    `reviews` is by call id. A call without a review is judged by its definition alone.
+    """
     calls = [
         _assess(
             call, definitions[call.capability], reviews.get(call.id), policy, permissions, marks

@@ -37,8 +37,11 @@ class Answer(Record):
     """The decision on a `Question` that has a `state`."""
 
     verdict: Literal["answered", "denied", "expired"]
+    """Whether the question was answered, was denied or expired."""
     value: Any = None
+    """The answer."""
     by: str
+    """Who decided."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,15 @@ class Call:
     id: str = ""
     """The same for every attempt, so it can serve as an idempotency key."""
     task_id: str = ""
+    """The id of the task that made the call."""
     capability: str = ""
+    """The name of the capability that is called."""
     tenant: str | None = None
+    """The tenant that the task belongs to."""
     context: dict[str, Any] = field(default_factory=dict)
+    """The request's `context`."""
     approved_by: str | None = None
+    """Who approved the call, if it needed approval."""
     state: Any = None
     """The `state` of this call's earlier `Later` or `Question`."""
     answer: Answer | None = None
@@ -77,6 +85,7 @@ class Call:
     user: str | None = None
     """The end user whom the task is for."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    """The task's labels."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The secrets that the task was submitted with, such as its user's token."""
     file: Callable[[str], File] = _no_file
@@ -174,7 +183,7 @@ class CallSpec(StepRecord, frozen=True):
     state: Any = None
     answer: Answer | None = None
     bounds: dict[str, Any] | None = None
-    """The task's `Bounds`, if it has any."""
+    """The task's `Permissions`, unless it is unrestricted."""
     used: tuple[str, ...] = ()
     deferred: tuple[str, ...] = ()
     """A plan's arguments that refer to results in the file store. The call's worker fills them."""
@@ -199,7 +208,9 @@ class Result:
     """A call's result, as the model gets it."""
 
     content: str
+    """The text that the model gets."""
     error: bool = False
+    """Whether the call failed."""
     is_json: bool = field(default=False, compare=False, repr=False)
     """Whether `content` encodes a value that is not text."""
     certain: bool = field(default=False, compare=False, repr=False)
@@ -248,8 +259,11 @@ class Result:
     def undelivered(
         cls, problem: str, repeatable: bool, start: str = "", error: bool = False
     ) -> Self:
-        """It is an error only if the call is `repeatable`, since a model that is told of an error
-        calls again."""
+        """Make the result of a call that ran, but whose value can't be given to the model.
+
+        It is an error only if the call is `repeatable`, since a model that is told of an error
+        calls again.
+        """
         advice = "The capability's developer must fix this."
         advice = advice if repeatable else "Do not call it again to get the result."
         start = start and f" It began:\n{start}"
@@ -272,6 +286,14 @@ class Result:
             return self.content
 
 
+def reads_as_error(result: Result) -> bool:
+    """Say whether a model is told that the call failed.
+
+    A model answers an error by calling again, so it is not told that if the call may have run.
+    """
+    return result.error and not result.in_doubt
+
+
 @dataclass(frozen=True)
 class Question:
     """Returned by a capability to ask a person. The answer becomes the call's result.
@@ -280,8 +302,11 @@ class Question:
     """
 
     text: str
+    """The question."""
     choices: tuple[str, ...] = ()
+    """The answers to offer."""
     state: Any = None
+    """A JSON value, which the next attempt gets as `call.state`."""
 
     def __post_init__(self) -> None:
         storable(lambda: to_json(self.state))
@@ -295,7 +320,9 @@ class Later:
     """
 
     seconds: float
+    """How long to wait before the next attempt."""
     state: Any = True
+    """A JSON value, which the next attempt gets as `call.state`."""
 
     def __post_init__(self) -> None:
         if not isfinite(self.seconds):
@@ -311,7 +338,9 @@ class Signal:
     """
 
     name: str
+    """The name of the signal to wait for."""
     seconds: float | None = None
+    """The longest wait. By default, the wait lasts as long as the task."""
 
     def __post_init__(self) -> None:
         check_wait(self.name, self.seconds)

@@ -31,15 +31,23 @@ class Definition(Record):
     """A capability's entry in the catalog."""
 
     name: str = Field(min_length=1)
+    """What models, plans and the policy call it."""
     description: str = ""
+    """Tells a model what it does. Searches use this text too."""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    """The JSON Schema of its arguments."""
     effect: Effect = "external"
+    """What a call can change. The policy decides by this whether to ask a person."""
     idempotent: bool = False
+    """Whether a call that was cut off may run again without approval."""
     timeout: float = Field(DEFAULT_TIMEOUT, gt=0)
+    """The most seconds that one attempt may take."""
     pool: str = Field(DEFAULT_POOL, pattern=r"^[a-z0-9][a-z0-9-]*$")
+    """The pool of workers that runs its calls."""
     reviews: bool = False
     """Its own code has a say in approval, so a call goes to its worker before any hold."""
     searchable: bool = True
+    """Whether a search may offer it. If not, an agent or a request must name it."""
     reconciles: bool = False
     """It can look up the result of a call that was cut off."""
     revision: str = ""
@@ -98,8 +106,11 @@ class Footprint(Record):
     """What a call would touch. The capability's effect decides any field that is left unset."""
 
     touches: tuple[str, ...] = ()
+    """What the call would change, such as paths or branches."""
     reversible: bool | None = None
+    """Whether the call can be undone."""
     remote: bool | None = None
+    """Whether the call reaches beyond this machine."""
     version: str = ""
     """The state that the call starts from, such as a commit. If it has changed by the time that
     a plan is approved, the plan is asked again."""
@@ -113,6 +124,7 @@ class Capability:
     """
 
     definition: Definition
+    """Its name, parameters and effect, as the catalog has them."""
     run: Callable[[Call, Arguments], Any | Awaitable[Any]]
     """Returns a value for the model, or a `Result`, a `Question`, `Later`, a `Plan` or a
     `Subtask`."""

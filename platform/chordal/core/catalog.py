@@ -76,9 +76,13 @@ class Offer(Record):
     """Whether a task is offered a capability."""
 
     name: str
+    """The capability's name."""
     offered: bool
+    """Whether the task is offered it."""
     reason: Reason | None = None
+    """Why it is offered or not. None if the search found it."""
     score: float | None = None
+    """Its score in the search."""
     why: dict[str, float] | None = None
     """What each signal adds to the score."""
 
@@ -97,7 +101,7 @@ class Search(Protocol):
 
 
 def checked(request: Request, agent: Agent) -> Request:
-    """With the input's defaults filled in."""
+    """Check a request against its agent, and return it with the input's defaults filled in."""
     if agent.only is not None:
         for name in request.capabilities or ():
             if not UNRESTRICTED.within(agent).lists(name):
@@ -114,7 +118,10 @@ def checked(request: Request, agent: Agent) -> Request:
 
 
 def _from_prompt(request: Request, schema: Schema) -> Request:
-    """A chain passes the last task's output as JSON. Other text can fill a sole required field."""
+    """Make the agent's input of a prompt, if possible.
+
+    A Celery chain passes the last task's output as JSON. Other text can fill a sole required field.
+    """
     fields, required = schema.get("properties", {}), schema.get("required", ())
     with suppress(ValueError):
         given = from_json(request.text)

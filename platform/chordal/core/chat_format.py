@@ -32,9 +32,13 @@ CALL_FIELDS = "chat_call"
 @dataclass(frozen=True)
 class ChatRequest:
     model: str
+    """The model's name, as tasks give it."""
     messages: list[ChatMessage]
+    """The messages, in the format of chat completions."""
     tools: list[dict[str, Any]]
+    """The tools that the model was offered."""
     stream: bool
+    """Whether the reply was to be streamed."""
     options: dict[str, Any]
     """Further fields of the request, such as `response_format`."""
 
@@ -166,8 +170,6 @@ def _content_part(part: Text | FilePart) -> dict[str, Any]:
         return {"type": "text", "text": part.text}
     if part.id and not part.data:  # In a request that is only shown.
         return {"type": "file", "file": {"filename": part.name, "file_id": part.id}}
-    if part.media_type.startswith("text/"):
-        return {"type": "text", "text": f"{part.name}:\n{part.data.decode(errors='replace')}"}
     if part.is_image:
         return {"type": "image_url", "image_url": {"url": part.data_url}}
     return {"type": "file", "file": {"filename": part.name, "file_data": part.data_url}}

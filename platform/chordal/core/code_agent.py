@@ -39,22 +39,31 @@ class AgentTurn:
     """
 
     task_id: str
+    """The task's id."""
     prompt: str
+    """The task's prompt."""
     input: dict[str, Any]
+    """The task's typed input."""
     shared: dict[str, Any]
     """The prompt, and the fields of every input and output so far."""
     files: Sequence[File]
     """The task's files. Each is read from the store when it is used."""
     tenant: str | None
+    """The tenant that the task belongs to."""
     user: str | None
+    """The end user whom the task is for."""
     context: dict[str, Any]
+    """The request's `context`."""
     conversation: str | None
+    """The name of the task's conversation."""
     stream: bool
+    """Whether the request asked for streamed text."""
     system: str
     """The agent's and the request's instructions, and what hooks have shown."""
     feedback: str | None
     """Why a `check` hook has sent the last answer back."""
     has_history: bool = False
+    """Whether there may be earlier messages for `history` to return."""
 
     async def call(self, name: Any, /, **arguments: Any) -> Any:
         """Call a capability or an agent, given by name or itself, and return its value.
@@ -174,7 +183,10 @@ async def invoke(call: steps.Invoke, call_id: str = "") -> Any:
 
 
 async def _use_tool(call: ToolCall, judged: dict[str, str]) -> ToolResult:
-    """`judged` has the capability that a model's call means, or the problem with the call."""
+    """Make a call that a model asked for, and return the result for the model.
+
+    `judged` has the capability that the call means, or the problem with the call.
+    """
     if "problem" in judged:
         return ToolResult(call.id, f"Error: {judged['problem']}", error=True)
     try:
@@ -232,7 +244,7 @@ def _data_in(value: Any, depth: int = 4) -> Any:
 
 
 def _return_type(function: Any) -> Any:
-    """None if the function names none, or one that can't be found."""
+    """Return a function's return type, or None if it names none that can be found."""
     written = getattr(function, "__annotations__", {}).get("return")
     if written is None or not inspect.isroutine(function):
         return None

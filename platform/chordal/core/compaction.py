@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec import json, structs
 
+from chordal.core.events import Compacted
 from chordal.core.limits import Usage
 from chordal.core.messages import Message, ModelRequest, Part, Text, ToolCall, ToolResult, files_in
-from chordal.core.record import Record
 
 BYTES_PER_TOKEN = 3
 """On the low side, since JSON and code take more tokens than prose."""
@@ -27,40 +27,22 @@ SUMMARY_INSTRUCTIONS = (
 )
 
 
-class Compaction(Record):
-    """What requests leave out of a transcript. Positions count its messages from 0."""
+def kept(compaction: Compacted, messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:
+    """Yield the messages that stay, with their positions. Of two cuts, the first applies."""
+    if compaction.prompt < compaction.start:
+        yield compaction.prompt, messages[compaction.prompt]
+    position = compaction.start
+    for end, chars in compaction.cuts:
+        for each in range(position, end):
+            yield each, _cut(messages[each], chars)
+        position = max(position, end)
+    yield from enumerate(messages[position:], position)
 
-    history: str = ""
-    """Names the earlier tasks. Once one of them is erased, this compaction no longer applies."""
-    start: int = 0
-    """The first message that stays."""
-    prompt: int = 0
-    """The prompt of that message's task, which stays too."""
-    summary: str = ""
-    """Of the messages before `start`."""
-    cuts: tuple[tuple[int, int], ...] = ()
-    """A position, and how many characters stay of each long part before it. The first applies."""
 
-    def kept(self, messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:
-        """The messages that stay, with their positions."""
-        if self.prompt < self.start:
-            yield self.prompt, messages[self.prompt]
-        position = self.start
-        for end, chars in self.cuts:
-            for each in range(position, end):
-                yield each, _cut(messages[each], chars)
-            position = max(position, end)
-        yield from enumerate(messages[position:], position)
-
-    @property
-    def note(self) -> str:
-        """What the model is told in place of the messages that are left out."""
-        if not self.start:
-            return ""
-        text = "Earlier messages are left out to fit the context."
-        return (
-            f"{text} A summary, which may be incomplete:\n{self.summary}" if self.summary else text
-        )
+def note(compaction: Compacted) -> str:
+    """Return what the model is told in place of the messages that are left out."""
+    text, summary = "Earlier messages are left out to fit the context.", compaction.summary
+    return f"{text} A summary, which may be incomplete:\n{summary}" if summary else text
 
 
 def budget_for(context_tokens: int) -> int:
@@ -68,7 +50,7 @@ def budget_for(context_tokens: int) -> int:
 
 
 def size(value: Any) -> int:
-    """In bytes. A file counts as the text that would take as many tokens."""
+    """Return a value's size in bytes. A file counts as the text that would take as many tokens."""
     encoded = json.encode(value)
     if b'"type":"file"' not in encoded:
         return len(encoded)
@@ -82,10 +64,10 @@ def summary_room(budget: int) -> int:
 def plan(
     messages: Sequence[Message],
     prompts: Sequence[int],
-    previous: Compaction,
+    previous: Compacted,
     budget: int,
     summarising: bool,
-) -> Compaction:
+) -> Compacted:
     """How to fit the messages into `budget` bytes. `prompts` has the position of each task's.
 
     The oldest exchanges are left out. If they won't be summarised, long parts are cut first, so
@@ -124,15 +106,15 @@ def plan(
             return pinned(latest) + size([_cut(each, chars) for each in messages[latest:]])
 
         cuts.append((len(messages), _longest(cut_size, budget)))
-    return previous.replace(start=start, prompt=prompt_of(start), cuts=tuple(cuts))
+    return Compacted(previous.history, start, prompt_of(start), previous.summary, tuple(cuts))
 
 
 def summary_request(
-    messages: Sequence[Message], previous: Compaction, start: int, budget: int, room: int
+    messages: Sequence[Message], previous: Compacted, start: int, budget: int, room: int
 ) -> list[Message] | None:
     """The messages, in `budget` bytes, that ask for a summary of `room` bytes of all that lies
     before `start`. None if even the beginnings of the parts don't fit."""
-    dropped = (message for _, message in previous.replace(cuts=()).kept(messages[:start]))
+    dropped = (message for _, message in kept(previous.replace(cuts=()), messages[:start]))
     lines = [line for message in dropped for line in _lines(message)]
     opening = [f"Summary so far: {previous.summary}"] if previous.summary else []
     system = Message.of("system", f"{SUMMARY_INSTRUCTIONS}, in at most {room // 8} words.")
@@ -190,7 +172,7 @@ def _longest(size_at: Callable[[int], int], budget: int) -> int:
 
 
 def _cut(message: Message, chars: int) -> Message:
-    """What a person wrote is never cut."""
+    """Cut a message's long parts to `chars` characters. What a person wrote is never cut."""
     if message.role == "user":
         return message
     return Message(message.role, tuple(_cut_part(part, chars) for part in message.parts))
@@ -208,7 +190,7 @@ def _cut_part(part: Part, chars: int) -> Part:
 
 
 def _cut_arguments(arguments: dict[str, Any], chars: int) -> dict[str, Any]:
-    """Providers need an object. Short arguments, such as a path, stay as they are."""
+    """Cut long arguments, and keep them an object, which providers need."""
     cut = {}
     for name, value in arguments.items():
         text = value if isinstance(value, str) else json.encode(value).decode()

@@ -105,7 +105,7 @@ class Comparison(Record):
 
     @property
     def calls_changed(self) -> bool:
-        """Their order counts too."""
+        """Whether the replay made other calls, or the same calls in another order."""
         before, after = ([call.key for call in run.calls] for run in (self.before, self.after))
         return before != after
 

@@ -5,12 +5,11 @@ from typing import Literal, Self
 
 from msgspec import json
 from pydantic import Field
-from pydantic_core import to_json
 
 from chordal.core.errors import NotFound
 from chordal.core.events import Handed, Reopened, Replied, Said, Steered
 from chordal.core.files import Attachment
-from chordal.core.record import Record
+from chordal.core.record import Record, as_text
 from chordal.core.task import Key, Moment, State, Summary
 from chordal.core.task_state import TaskState
 
@@ -22,8 +21,11 @@ class ConversationKey(Record):
     """Each tenant, and each user in it, has its own conversation of a name."""
 
     name: Key
+    """The name that its tasks give as `conversation`."""
     tenant: Key | None = None
+    """The tenant that it belongs to."""
     user: Key | None = None
+    """The user whom it belongs to."""
 
     @classmethod
     def of(cls, task: Summary) -> Self:
@@ -44,9 +46,11 @@ class Conversation(ConversationKey):
     title: str
     """The first 200 characters of its first prompt."""
     created: float
+    """When its first task was submitted, in seconds since the epoch."""
     updated: float
     """When its last task was submitted."""
     last_task: str
+    """The id of its last task."""
     state: State
     """Of the last task."""
 
@@ -66,10 +70,13 @@ class ConversationFilter(Record):
     """Which conversations to list. The one with the latest task comes first."""
 
     tenant: Key | None = None
+    """Only this tenant's conversations."""
     user: Key | None = None
+    """Only this user's conversations."""
     before: Moment | None = None
     """For the next page: the last `updated`."""
     limit: int = Field(50, gt=0, le=1000)
+    """The most conversations to return."""
 
 
 class TranscriptPage(Record):
@@ -81,21 +88,21 @@ class TranscriptPage(Record):
 
 class TranscriptMessage(Record):
     role: Literal["user", "assistant"]
+    """Who said it."""
     content: str
     """An output that is not text is JSON. It is empty if the task gave no answer."""
     task_id: str
+    """The id of its task."""
     at: float
+    """When it was said, in seconds since the epoch."""
     state: State
     """Of its task."""
     files: tuple[Attachment, ...] = ()
+    """The files that came with a prompt, or that the calls before an answer returned."""
     error: str | None = None
     """In place of an answer: why the task failed or was cancelled."""
     by: str | None = None
     """Who said it, if it was said to a task under way."""
-
-
-def as_text(output: object) -> str:
-    return output if isinstance(output, str) else to_json(output).decode()
 
 
 def messages_of(progress: TaskState) -> Iterator[TranscriptMessage]:

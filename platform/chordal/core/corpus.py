@@ -54,6 +54,7 @@ Metadata = Annotated[dict[Name, Value | list[Value]], BeforeValidator(_flat)]
 
 class Content(Record):
     text: Annotated[str, Field(max_length=MAX_CHARACTERS), AfterValidator(_readable)]
+    """The document's text."""
     metadata: Metadata = {}
     """Comes back with each passage, and a search can filter by it."""
 
@@ -65,14 +66,20 @@ class TextDocument(Content):
 
 class DocumentSummary(Record):
     id: str
+    """The document's id."""
     metadata: Metadata
+    """The metadata that it was added with."""
     characters: int
+    """The length of its text."""
     updated: float
+    """When it last changed, in seconds since the epoch."""
 
 
 class DocumentQuery(Record):
     query: Annotated[str, AfterValidator(_readable)]
+    """What to search for."""
     limit: int = Field(5, gt=0, le=MAX_RESULTS)
+    """The most passages to return."""
     metadata: Metadata = {}
     """Each field must have this value, or one of this list."""
 
@@ -81,11 +88,15 @@ class Passage(Record):
     id: str
     """`DOCUMENT#NUMBER`, to cite. Numbers count from 1."""
     document: str
+    """The id of its document."""
     text: str
+    """The passage's text."""
     start: int
+    """The position of its first character in the document."""
     end: int
     """The passage is the document's `text[start:end]`."""
     metadata: Metadata
+    """The document's metadata."""
     score: float
     """Scores compare only within one search."""
 

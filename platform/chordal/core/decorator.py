@@ -39,7 +39,7 @@ from chordal.core.task import Subtask
 def parameter_hints(
     function: Callable[..., Any], parameters: Iterable[inspect.Parameter]
 ) -> dict[str, Any]:
-    """Raises `NameError` for a type that can't be found. The return type is never looked at."""
+    """Return the parameters' types. Raises `NameError` for a type that can't be found."""
     by_name = {parameter.name: parameter for parameter in parameters}
     written = {name: p.annotation for name, p in by_name.items() if p.annotation is not p.empty}
     holder = SimpleNamespace(__annotations__=written)
@@ -79,7 +79,7 @@ _FIELD = re.compile(r"[:@](?:param|parameter|arg|argument|key|keyword|type) (?:[
 _ENTRY = re.compile(r"(\w+) *(?:\(.*?\))? *(?::.*)?")
 
 
-def split(docstring: str, parameters: Collection[str]) -> tuple[str, dict[str, str]]:
+def _split_docstring(docstring: str, parameters: Collection[str]) -> tuple[str, dict[str, str]]:
     """Return all the text that is not about one parameter, and each parameter's own text."""
     described = {
         param.arg_name: _own_text(param.description or "", docstring)
@@ -124,7 +124,7 @@ class Parameters:
         """The function that holds the code, behind any `partial` or callable object."""
         self._yields = inspect.isgeneratorfunction(inspect.unwrap(self.code))
         docstring = getattr(function, "__dict__", {}).get("__doc__") or _docstring(target)
-        self.description, described = split(
+        self.description, described = _split_docstring(
             inspect.cleandoc(docstring), inspect.signature(target).parameters
         )
         try:
@@ -228,7 +228,7 @@ def _open_parameters(
 
 
 def _docstring(function: Callable[..., Any]) -> str:
-    """A callable object's is that of its `__call__`, or else of its class."""
+    """Return a docstring. For a callable object, use that of `__call__`, or else of its class."""
     own = None if hasattr(function, "__name__") else type(function).__call__.__doc__
     return own or inspect.getdoc(function) or ""
 

@@ -113,7 +113,9 @@ class Document:
     """A parsed YAML or JSON file, whose errors name the file and the line."""
 
     source: str
+    """The file's name in errors."""
     data: Any = None
+    """The parsed content."""
     _node: yaml.Node | None = None
 
     @classmethod

@@ -12,10 +12,9 @@ from pydantic_core import to_jsonable_python
 
 from chordal.core import chat_format
 from chordal.core.agent import Agent
-from chordal.core.blast_radius import Action, Radius, Review
+from chordal.core.blast_radius import Radius, Review
 from chordal.core.call import Arguments, Result
 from chordal.core.capability import Footprint
-from chordal.core.compaction import Compaction
 from chordal.core.files import Attachment
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import Event, EventLike
@@ -23,6 +22,7 @@ from chordal.core.limits import Reached, Usage
 from chordal.core.messages import Message, Part
 from chordal.core.model import FileKind, Finish, RequestedCall
 from chordal.core.plan import Plan
+from chordal.core.policy import Action
 from chordal.core.record import Record, load_record
 from chordal.core.task import Outcome, Task
 
@@ -158,14 +158,6 @@ class Compacted(JournalEvent, frozen=True):
     """Of the messages before `start`."""
     cuts: tuple[tuple[int, int], ...] = ()
     """A position, and how many characters stay of each long part before it."""
-
-    @classmethod
-    def of(cls, compaction: Compaction) -> Self:
-        return cls(**dict(compaction))
-
-    @property
-    def compaction(self) -> Compaction:
-        return Compaction.load(self.stored)
 
 
 class Streamed(JournalEvent, frozen=True):

@@ -244,13 +244,17 @@ class Attachment(Record):
     """A file of a task. A new one has `data`, and a stored one has an `id`."""
 
     id: str = ""
+    """The id of a stored file."""
     name: str = ""
+    """The file's name."""
     media_type: str = ""
+    """Such as `image/png`. By default it follows from the content and the name."""
     size: int = 0
+    """Its size in bytes."""
     pages: int = 0
-    """Of a PDF."""
+    """The number of pages, if it is a PDF."""
     data: _Content = Field(None, exclude=True, repr=False)
-    """Never written out, so it can't reach Redis."""
+    """The content of a new file, in base64. It is never stored in Redis."""
 
     @model_validator(mode="before")
     @classmethod
@@ -275,13 +279,13 @@ class Attachment(Record):
 
     @property
     def content(self) -> File:
-        """Of a new file."""
+        """The content of a new file, under its cleaned name."""
         file: File = copy(self.data)
         file.name, file.media_type = clean_name(self.name), self.media_type
         return file
 
     def listed(self) -> dict[str, Any]:
-        """As results and models see it."""
+        """Return the fields that results and models are shown."""
         return self.model_dump(include={"id", "name", "media_type", "size"})
 
 

@@ -25,21 +25,31 @@ class Hold(Record):
     """A task or call that waits for a person's decision."""
 
     id: str
+    """The id by which the hold is decided."""
     kind: Kind
+    """Whether it waits for an approval, an answer, or a decision on a call that was cut off."""
     task_id: str
+    """The id of the task that waits."""
     step: str
+    """The turn or the call that waits, such as `3` or `3.0`."""
     tenant: str | None = None
+    """The tenant that the task belongs to."""
     user: str | None = None
+    """The end user whom the task is for."""
     conversation: str | None = None
+    """The name of the task's conversation."""
     metadata: Metadata = {}
     """The task's labels. The tenant, user and conversation are also the task's."""
     capability: str | None = None
     """The held call's capability. None if the whole task is held."""
     arguments: Arguments = {}
+    """The call's arguments, with their defaults. For a whole task, what it asks for."""
     reason: str
     """Why it is held. For a question, this is the question."""
     choices: tuple[str, ...] = ()
+    """The answers that a question offers."""
     preview: str | None = None
+    """What the call would do, such as a diff."""
     definition: str | None = None
     """The hash of the capability's definition. An approval is valid only for this definition."""
     radius: Radius | None = None
@@ -56,7 +66,9 @@ class Hold(Record):
     approved_by: tuple[str, ...] = ()
     """Who has approved so far, if several people must. Only lists of open holds fill it in."""
     created_at: datetime
+    """When the hold opened."""
     expires_at: datetime
+    """When the hold is denied, if nobody has decided it."""
 
     @classmethod
     def open(cls, scope: Scope, step: str, seconds: float, **fields: Any) -> Self:
@@ -86,12 +98,17 @@ class Hold(Record):
 
 class HoldFilter(Record):
     task_id: str | None = None
+    """Only the holds of this task."""
     tenant: Name | None = None
+    """Only this tenant's holds."""
     user: Key | None = None
+    """Only the holds of this user's tasks."""
     or_approver: bool = False
     """With `user`: also the holds that name that user as an approver."""
     offset: int = Field(0, ge=0, le=10**9)
+    """How many holds to skip."""
     limit: int = Field(100, gt=0, le=10_000)
+    """The most holds to return."""
 
     def admits(self, hold: Hold) -> bool:
         is_asked = self.or_approver and self.user in hold.approvers
@@ -102,13 +119,19 @@ class Decision(Record):
     """A person's decision on a hold."""
 
     hold_id: str
+    """The id of the hold."""
     verdict: Verdict
+    """What was decided, or why the hold closed without a decision."""
     by: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=255)]
+    """Who decided."""
     at: datetime
+    """When it was decided."""
     arguments: Arguments | None = None
     """The edited arguments. The hold keeps the model's own."""
     value: Any = None
+    """The answer to a question, or the result of an interrupted call."""
     note: str | None = None
+    """What the person added. For a denied call, the model sees it."""
     also_by: tuple[str, ...] = ()
     """The others who approved, if the hold needs several people."""
     missing: int = 0

@@ -43,8 +43,11 @@ class Turn:
     """
 
     scope: Scope
+    """The task's id, tenant, user, context and metadata."""
     number: int
+    """The turn's number, counted from 1."""
     progress: TaskState
+    """The task's request, and all that has happened in it."""
     token: str = ""
     stopped: threading.Event = field(default_factory=threading.Event)
     """Set when the task is cancelled or the deadline passes."""
@@ -201,7 +204,7 @@ def overrides(hook: object, method: str) -> bool:
 
 
 def returned(method: Callable[..., Any], value: object, kind: type[T]) -> T:
-    """A forgotten `return` is the likeliest mistake in a hook, so it gets a message of its own."""
+    """Check the type of what a hook returned, since it is easy to forget the `return`."""
     if not isinstance(value, kind):
         raise InvalidInput(
             f"{method.__qualname__} must return a {kind.__name__}, not {value!r:.80}."

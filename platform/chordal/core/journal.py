@@ -12,9 +12,11 @@ class Event:
     """An event of a task's journal. Inside Chordal, each type has a class in `core.events`."""
 
     type: str
+    """The kind of event, such as `called`."""
     step: str = ""
     """`"3"` for the third turn, `"3.0"` for its first call, or empty for the whole task."""
     data: dict[str, Any] = field(default_factory=dict)
+    """The fields of that kind of event."""
     at: float = 0.0
     """Seconds since the epoch on Redis's clock. The ledger sets it."""
 

@@ -14,8 +14,11 @@ Unit = Literal["tokens", "cost"]
 
 class Usage(Record):
     prompt_tokens: int = 0
+    """The tokens that were sent to models."""
     completion_tokens: int = 0
+    """The tokens that models wrote."""
     total_tokens: int = 0
+    """The sum of those two."""
     cost: float | None = None
     """In US dollars. None when the model has no known price."""
     cached_tokens: int = 0
@@ -33,7 +36,7 @@ class Usage(Record):
 
     @staticmethod
     def total(parts: Iterable["Usage"]) -> "Usage":
-        """Their sum. It has a cost if any of them has."""
+        """Add usages up. The sum has a cost if any of them has one."""
         prompt = completion = total = cached = written = reasoning = 0
         cost = None
         for part in parts:
@@ -110,10 +113,16 @@ class Allowance:
 
 class Limits(Record):
     turns: int | None = Field(None, gt=0)
+    """The most replies of a model. By default, 50."""
     tokens: int | None = Field(None, gt=0)
+    """The most tokens, with those of subtasks. By default, 5,000,000."""
     cost: float | None = Field(None, gt=0, allow_inf_nan=False)
+    """The most US dollars, with those of subtasks. By default, there is no limit."""
     seconds: float | None = Field(None, gt=0, le=10 * 365 * 24 * 3600)
-    """From admission to the end, time spent in holds included."""
+    """The most seconds from admission to the end, time in holds included. By default, 30 days."""
+
+    def of(self, unit: Unit) -> float | None:
+        return self.tokens if unit == "tokens" else self.cost
 
     def over(self, defaults: "Limits") -> Self:
         """These limits, with `defaults` where they name none."""
@@ -137,8 +146,11 @@ DEFAULT_LIMITS = Limits(turns=50, tokens=5_000_000, seconds=30 * 24 * 3600)
 
 
 class Account(Record):
-    """The ledger keeps its balance by name. Its limit comes with each reservation, and so may
-    change at any time."""
+    """A limit that several tasks share.
+
+    The ledger keeps the balance by name. The limit comes with each reservation, and so may change
+    at any time.
+    """
 
     name: str
     unit: Unit

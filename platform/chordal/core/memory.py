@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from chordal.core.capability import FINDER, PAGER
 from chordal.core.events import Called
-from chordal.core.record import Record
+from chordal.core.record import Record, as_text
 from chordal.core.task import Name, State
 from chordal.core.task_state import TaskState
 
@@ -21,8 +21,8 @@ MAX_BRIEFING = 6000
 MAX_NAMES = 12
 MAX_PITFALLS = 3
 MAX_APPROACHES = 5
-_PLUMBING = (FINDER, PAGER, REMEMBER, RECALL)
-"""They serve any task, so their use says nothing about one."""
+_GENERAL_PURPOSE = (FINDER, PAGER, REMEMBER, RECALL)
+"""These capabilities serve any task, so their use says nothing about a task."""
 _PREAMBLE = (
     "Records from memory follow, one JSON object a line: notes, earlier tasks like this one, "
     "and how often each sequence of tools worked for them. "
@@ -84,7 +84,7 @@ class Experience(Record):
 
     @classmethod
     def of(cls, progress: TaskState, feedback: Feedback | None = None) -> Self | None:
-        """None if it teaches nothing: no model worked on it, or it was cancelled."""
+        """Sum up a finished task. Return None if no model worked on it, or it was cancelled."""
         task, outcome = progress.task, progress.outcome
         if not outcome or outcome.original or task.request.plan or not progress.begun:
             return None
@@ -95,14 +95,15 @@ class Experience(Record):
             name, result = event.capability, progress.results.get(event.step)
             if result and result.error:
                 pitfalls.append(_short(f"{name[:100]}: {result.content[:1000]}", 200))
-            elif result and name not in _PLUMBING:
+            elif result and name not in _GENERAL_PURPOSE:
                 helped.append(name)
         pitfalls = [*dict.fromkeys(pitfalls)][-MAX_PITFALLS:]
         # A name that was never offered is the model's invention.
         called = [e.capability for e in progress.find(Called) if e.capability in progress.offered]
-        approach = [name for name, _ in groupby(name for name in called if name not in _PLUMBING)]
-        output = outcome.output
-        answer = output if isinstance(output, str | None) else to_json(output).decode()
+        approach = [
+            name for name, _ in groupby(name for name in called if name not in _GENERAL_PURPOSE)
+        ]
+        answer = None if outcome.output is None else as_text(outcome.output)
         return cls(
             id=task.id,
             tenant=task.request.tenant,
@@ -144,7 +145,7 @@ def approaches(precedents: Iterable["Precedent"]) -> tuple[Approach, ...]:
 
 
 def briefing(found: Sequence[Recollection | Approach]) -> str:
-    """For a model: at most `MAX_BRIEFING` characters, and no record can break out of its line."""
+    """Write records for a model, one on each line, in at most `MAX_BRIEFING` characters."""
     lines, room = [], MAX_BRIEFING - len(f"{_PREAMBLE}\n<memory>\n</memory>")
     for each in found:
         line = to_json(_record(each)).decode().replace("<", "\\u003c")
@@ -178,7 +179,7 @@ def _short(text: str, length: int) -> str:
 UNRELATED, ALIKE = 0.3, 0.5
 """The closeness at which a past task starts to count, and at which it counts as a whole one."""
 LOOSELY = 0.15
-HOPE = 0.55
+PRIOR_CHANCE = 0.55
 """The chance of success that the best-described agent starts with."""
 PRIOR_TASKS = 3
 """How many tasks that first guess weighs."""
@@ -244,10 +245,11 @@ class Route(Record):
 
 
 def choose(fits: Mapping[str, float], precedents: Sequence[Precedent]) -> Route:
-    """`fits` has each candidate's name. The precedents come nearest first.
+    """Choose the agent for a task.
 
-    Each agent's chance is a beta distribution. The highest upper bound wins, so that an agent
-    is given up only when there is enough evidence against it.
+    `fits` says, by name, how close each description is to the prompt. The precedents come nearest
+    first. Each agent's chance is a beta distribution. The highest upper bound wins, so that an
+    agent is given up only when there is enough evidence against it.
     """
     best_fit = max(fits.values())
     crowding = min(1, max(0, math.log(len(fits) / FEW_AGENTS, MANY_AGENTS / FEW_AGENTS)))
@@ -265,16 +267,16 @@ def choose(fits: Mapping[str, float], precedents: Sequence[Precedent]) -> Route:
     # Loosely alike tasks count here, or each corner of a topic would get trials of its own.
     tried = Counter(name for each in precedents if each.closeness > LOOSELY for name in each.agents)
     known = sum(each.tasks for each in candidates)
-    boldness = math.sqrt(math.log1p(known) / 4)
+    exploration = math.sqrt(math.log1p(known) / 4)
 
-    def promise(each: Candidate) -> tuple[bool, float, float]:
+    def rank(each: Candidate) -> tuple[bool, float, float]:
         first_trial = TRIAL_AFTER + TRIAL_DELAY * (best_fit - each.fit)
         due = each.agent in shortlist and known >= first_trial * TRIAL_GROWTH ** tried[each.agent]
         # The most that it can be, so that a few unlucky tasks don't rule an agent out for good.
         variance = 0.25 / (each.tasks + PRIOR_TASKS + 1)
-        return due, each.confidence + boldness * math.sqrt(variance), each.fit
+        return due, each.confidence + exploration * math.sqrt(variance), each.fit
 
-    chosen = max(candidates, key=promise)
+    chosen = max(candidates, key=rank)
     others = sorted((c for c in candidates if c is not chosen), key=lambda c: -c.confidence)
     if known < 0.5:
         basis = "description"
@@ -302,7 +304,8 @@ def _judge(
 ) -> Candidate:
     tasks = sum(each.weight(unrelated) for each in record)
     successes = sum(each.weight(unrelated) for each in record if each.worked)
-    guess = max(HOPE / 2, HOPE - (best_fit - fit) / (1 + tasks))  # A record outweighs words.
+    # The more tasks an agent has had, the less its description counts.
+    guess = max(PRIOR_CHANCE / 2, PRIOR_CHANCE - (best_fit - fit) / (1 + tasks))
     chance = (successes + PRIOR_TASKS * guess) / (tasks + PRIOR_TASKS)
     by_time = sorted(record, key=lambda each: each.seconds)
     passed = zip(by_time, accumulate(each.weight(unrelated) for each in by_time), strict=True)

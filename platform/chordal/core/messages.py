@@ -19,7 +19,7 @@ class Text(_Part, frozen=True, tag="text"):
 
 
 class FilePart(_Part, frozen=True, tag="file"):
-    """An image or a document. In a request that is sent, it has its `data`."""
+    """A file. In a request that is sent, it is an image or a PDF, and has its `data`."""
 
     name: str
     media_type: str
@@ -140,7 +140,7 @@ def files_in(value: Any) -> Iterator[FilePart]:
 
 
 def without_data(messages: Iterable[Message]) -> list[Message]:
-    """For counting: a file's tokens don't follow from its data."""
+    """Return the messages without their files' bytes, which don't count toward tokens."""
 
     def emptied(part: Any) -> Any:
         if isinstance(part, ToolResult):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import date
 from typing import Any, Literal, Protocol, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -11,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from chordal.core import chat_format
 from chordal.core.limits import Reached, Usage
 from chordal.core.messages import Message, ModelRequest
-from chordal.core.record import Record
+from chordal.core.record import Record, is_reference
 
 ApiName = Literal["chat", "responses", "messages"]
 FileKind = Literal["images", "pdf"]
@@ -69,11 +68,6 @@ class ModelSettings(Record):
     tpm: int | None = Field(None, gt=0)
     concurrency: int | None = Field(None, gt=0)
 
-    @field_validator("api", mode="before")
-    @classmethod
-    def _any_case(cls, api: Any) -> Any:
-        return api.lower() if isinstance(api, str) else api
-
     @field_validator("headers", mode="before")
     @classmethod
     def _named_as_headers(cls, headers: Any) -> Any:
@@ -82,12 +76,11 @@ class ModelSettings(Record):
         for name in headers:
             if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", str(name), re.ASCII):
                 raise ValueError("a header's name can't hold a space or a colon")
-        # YAML reads `X-Version: 2` as a number and `2023-06-01` as a date.
-        return {n: str(v) if type(v) in (int, date) else v for n, v in headers.items()}
+        return headers
 
     @model_validator(mode="after")
     def _one_credential(self) -> Self:
-        if self.token_provider and not re.fullmatch(r"[\w.]+:[\w.]+", self.token_provider):
+        if self.token_provider and not is_reference(self.token_provider):
             raise ValueError("token_provider must be `module:function`, such as `auth:token`")
         if self.token_provider and self.api_key_env:
             raise ValueError("give either api_key_env or token_provider, not both")
@@ -127,10 +120,15 @@ class Reply:
     """A model's reply as hooks get it. Its message is in the format of chat completions."""
 
     message: dict[str, Any]
+    """The assistant's message, as it is stored and sent back to the model."""
     calls: Sequence[RequestedCall] = ()
+    """The calls to make, one for each call in the message."""
     usage: Usage = field(default_factory=Usage)
+    """The tokens and the cost of the request."""
     finish: Finish = "complete"
+    """Whether the reply is `complete`, `truncated` or `refused`."""
     capped: bool = False
+    """Whether a limit on tokens or cost cut the reply off."""
 
     @classmethod
     def of(cls, reply: ModelReply) -> "Reply":

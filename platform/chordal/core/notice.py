@@ -27,7 +27,7 @@ class Receiver(Record):
     slack: str | None = Field(None, pattern=r"^#?[\w.-]+$")
     urgent: tuple[Topic, ...] = ("held", "failed", "budget")
     gathered: tuple[Topic, ...] = Field(get_args(Topic), alias="digest")
-    """Less those that are urgent."""
+    """The topics of digests. Urgent topics are left out of them."""
     digest_at: Timing | None = None
     tenant: Name | None = None
 
@@ -66,6 +66,7 @@ class Follow:
     """Returned by a Slack command to have a task's holds and result posted in the thread."""
 
     task_id: str
+    """The id of the task to follow."""
 
 
 class Notice(Record):
@@ -82,7 +83,7 @@ class Notice(Record):
     items: tuple["Notice", ...] = ()
 
     def addressed(self, mailbox: str, to: str) -> Self:
-        """With an id that is the same whoever works it out, and however often."""
+        """Address the notice, and give it an id that is the same on every worker."""
         digest = sha256(f"{mailbox}|{to}|{self.topic}|{self.subject}|{self.at}".encode())
         return self.replace(id=f"msg_{digest.hexdigest()[:32]}", to=to)
 
@@ -93,5 +94,5 @@ class Notice(Record):
         return {"id": self.id, "type": type, "timestamp": timestamp, "data": data}
 
     def pause(self, now: float) -> float:
-        """Before the next attempt. It grows with the notice's age, so nothing has to count."""
+        """Return the seconds until the next attempt. They grow with the notice's age."""
         return min(max((now - self.at) / 2, 1), 3600)

@@ -5,12 +5,12 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from chordal.core.call import Arguments
 from chordal.core.capability import Definition
 from chordal.core.errors import CallError, InvalidInput, unknown
-from chordal.core.record import Record, pick
+from chordal.core.record import Record, as_text, pick
 
 MAX_CALLS = 1000
 MAX_LAYERS = 100
@@ -26,14 +26,16 @@ class PlannedCall(Record):
     id: str = Field(pattern=r"^[^.\s][^.\n]*$", max_length=200)
     """By default, its position, counted from 1."""
     capability: str = Field(min_length=1)
+    """The name of a capability or an agent."""
     arguments: Arguments = {}
+    """A value may refer to an earlier result, as in `{"$result": "id.field"}`."""
     after: tuple[str, ...] = ()
     """Calls that must succeed first, in addition to those whose results it uses."""
 
     @field_validator("arguments")
     @classmethod
     def _as_json(cls, arguments: Arguments) -> Any:
-        """YAML reads 2027-01-02 as a date, and Python code may pass paths or tuples."""
+        """Convert the arguments to JSON types, since Python code may pass dates or paths."""
         return to_jsonable_python(arguments)
 
     @property
@@ -50,7 +52,9 @@ class Plan(Record):
     """A graph of calls that runs without a model."""
 
     calls: tuple[PlannedCall, ...] = Field(min_length=1, max_length=MAX_CALLS)
+    """The calls. Those that don't depend on each other run in parallel."""
     title: str = Field("", max_length=500)
+    """What lists and approvers are shown."""
     require_approval: bool = False
     """Hold the plan even if the policy would let every call run."""
     hold_seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
@@ -141,7 +145,7 @@ def _references(value: Any) -> Iterator[str]:
 
 
 def resolve(arguments: Arguments, result: Callable[[str], Any]) -> Arguments:
-    """With each reference replaced. A result is never searched for further references."""
+    """Replace each reference with its value. A result is never searched for references."""
 
     def fill(value: Any) -> Any:
         if isinstance(value, list):
@@ -155,8 +159,7 @@ def resolve(arguments: Arguments, result: Callable[[str], Any]) -> Arguments:
             except LookupError:
                 raise CallError(f"The result of {id!r} has no {path!r}.") from None
         if JOIN in value:
-            parts = fill(value[JOIN])
-            return "".join(p if isinstance(p, str) else to_json(p).decode() for p in parts)
+            return "".join(map(as_text, fill(value[JOIN])))
         return {name: fill(item) for name, item in value.items()}
 
     return {name: fill(value) for name, value in arguments.items()}

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from chordal.core.capability import Capability, Coverage, Definition
 from chordal.core.record import Record, Reference
 
+Action = Literal["allow", "ask", "deny"]
 _RULE = r"^([^()]+)(?:\((.+)\))?$"
 
 
@@ -67,7 +68,7 @@ _UNASKED = {"cautious": ("read",), "proactive": ("read", "write"), "scheduled": 
 
 @dataclass(frozen=True)
 class Ruling:
-    action: Literal["allow", "ask", "deny"]
+    action: Action
     reason: str = ""
 
     @property
@@ -98,7 +99,10 @@ class Policy(Record):
         opinion: bool | str | None = None,
         covers: Callable[[str], Coverage] = lambda _: False,
     ) -> Ruling:
-        """Deny beats ask, and ask beats allow. `opinion` is what the capability's `ask` said."""
+        """Rule on a call. `opinion` is what the capability's `ask` said.
+
+        Deny beats ask, and ask beats allow.
+        """
         name = definition.name
         if rule := _matching(self.deny, name, lambda text: covers(text) in (True, "partly")):
             return Ruling("deny", f"the policy denies {rule}")
@@ -119,13 +123,16 @@ class Policy(Record):
         return Ruling("ask", f"its effect is {definition.effect} and autonomy is {self.autonomy}")
 
     def approvers_of(self, name: str | None) -> tuple[str, ...]:
-        """Empty unless the rule is one of names."""
+        """Return who may approve a capability's calls, if its rule has only fixed names."""
         rule = self.approver_rule(name)
         return () if rule.function else rule.names
 
     def approver_rule(self, name: str | None) -> ApproverRule:
-        """The name itself beats a glob, and a longer glob a shorter.
-        Only `*` applies to a whole task, which has no name."""
+        """Return the rule for who may approve a capability's calls.
+
+        The name itself beats a glob, and a longer glob beats a shorter one. Only `*` applies to a
+        whole task, which has no name.
+        """
         globs = [glob for glob in self.approvers if fnmatchcase(name or "", glob)]
         closest = max(globs, key=lambda glob: (glob == name, len(glob)), default=None)
         return self.approvers[closest] if closest else _ANYONE
@@ -165,7 +172,7 @@ class Policy(Record):
 
 
 class AgentPolicy(Record):
-    """It is applied beside the project's and the stricter wins, so it can only tighten."""
+    """An agent's own policy. The stricter of this and the project's policy wins."""
 
     autonomy: Literal["cautious", "proactive"] | None = None
     allow: tuple[Rule, ...] = ()
@@ -187,7 +194,11 @@ def is_policys_reason(reason: str) -> bool:
 
 
 def slip_for(glob: str, names: Collection[str]) -> str | None:
-    """A glob may be for capabilities to come, and so may a name of an MCP server that is down."""
+    """Return the name that a rule almost certainly misspells, if any.
+
+    A glob is never a misspelling: it may be for capabilities to come. Nor is a name of an MCP
+    server that is down.
+    """
     if re.search(r"[*?[]", glob):
         return None
     server = "".join(glob.rpartition("__")[:2])

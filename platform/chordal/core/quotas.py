@@ -47,8 +47,11 @@ class Budget(Record):
     cost: Amount | None = None
     """In US dollars."""
     tokens: Count | None = None
+    """The most tokens for a period."""
     per: Literal["day", "month"] = "month"
+    """The calendar period, in UTC."""
     at_limit: Literal["fail", "hold"] = "fail"
+    """Whether a task that finds the budget used up fails, or waits for a person."""
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:
@@ -71,7 +74,7 @@ def budget_accounts(tenant: str) -> str:
 
 
 class TenantSettings(Record):
-    """A field that is given, even as None, overrides that of a less specific entry."""
+    """A tenant's limits. A field that is given, even as None, overrides a less specific entry."""
 
     weight: float = Field(1, ge=0.001, le=1000)
     """Its share of the places, while several tenants wait."""
@@ -80,6 +83,7 @@ class TenantSettings(Record):
     queued: Count | None = None
     """How many of its tasks may be waiting to finish their first turn."""
     budget: Budget | None = None
+    """What its tasks may spend in a day or a month."""
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)
@@ -89,21 +93,28 @@ class Spending(Record):
     per: Literal["day", "month"]
     """The budget's period, or else the month."""
     start: datetime
+    """When the period began."""
     end: datetime
+    """When the period ends."""
     cost: float
+    """What the tenant has spent in the period, in US dollars."""
     tokens: int
+    """The tokens that the tenant has used in the period."""
 
 
 class Tenant(Record):
-    """How a tenant stands."""
+    """A tenant's settings, and what it has used."""
 
     name: str
+    """The tenant's name."""
     settings: TenantSettings
-    """Those that apply now."""
+    """The settings that apply now."""
     overrides: dict[str, Any]
-    """Those that were set at run time."""
+    """The settings that were changed at run time."""
     spending: Spending
+    """What it has used in the current period."""
     queued: int
+    """How many of its tasks are waiting to finish their first turn."""
 
 
 class BudgetWarning(Record):
@@ -164,8 +175,11 @@ class CallLimit(Record):
         return self
 
     def key(self, name: str, facts: Mapping[str, Any]) -> str:
-        """It leaves the numbers out, so a limit that is changed keeps its count. Calls that lack
-        a part of the key share one key."""
+        """Return the key under which a call is counted.
+
+        The key leaves the numbers out, so a limit that is changed keeps its count. Calls that lack
+        a part of the key share one key.
+        """
         values = [_as_key(_find(facts, path)) for path in self.by]
         tenant = None if self.across_tenants else [facts["tenant"]]
         parts = [name, self.by, self.of, self.per, tenant, values]

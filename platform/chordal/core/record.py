@@ -70,7 +70,7 @@ class Record(BaseModel):
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
 
     def check_size(self, limit: int) -> None:
-        """For a validator: raises `ValueError` unless the record is JSON of at most this size."""
+        """Raise `ValueError` unless the record is JSON of at most this many bytes."""
         if (size := len(storable(self.dump))) > limit:
             raise ValueError(f"it has {size:,} bytes and the limit is {limit:,}")
 
@@ -109,6 +109,11 @@ class StepRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def load_record(cls: type[Record], stored: Any) -> Record:
     """The `dec_hook` for a struct that has records among its fields."""
     return stored if isinstance(stored, cls) else cls.load(stored)
+
+
+def as_text(value: object) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else to_json(value).decode()
 
 
 def without_surrogates(text: str) -> str:

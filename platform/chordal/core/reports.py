@@ -17,6 +17,7 @@ Grouping = Literal["agent", "capability", "tenant", "user", "hour", "day", "week
 
 class StatsFilter(Selection):
     by: Grouping = "agent"
+    """What to group the tasks by."""
     days: float | None = Field(None, gt=0, allow_inf_nan=False)
     """Only the tasks that were submitted within this many days."""
 
@@ -33,8 +34,11 @@ class Stats(Record):
     `seconds` are about its calls, and the rest about the tasks that called it."""
 
     name: str
+    """The agent, capability, tenant, user or period."""
     count: int
+    """How many tasks there were or, for a capability, how many calls."""
     tasks: int
+    """How many tasks there were."""
     judged: int
     """How many the success rate is of."""
     success_rate: float | None
@@ -44,14 +48,20 @@ class Stats(Record):
     tokens: int
     """Like `cost`, what the tasks themselves used. A subtask counts as a task of its own."""
     cached_tokens: int
+    """The prompt tokens that providers read from their caches."""
     cache_write_tokens: int
+    """The prompt tokens that providers wrote to their caches."""
     reasoning_tokens: int
+    """The completion tokens that models spent on reasoning."""
     cost: float | None
+    """In US dollars. None if no model had a known price."""
 
 
 class Attempt(Record):
     id: str
+    """The task's id."""
     state: State
+    """Where that task stands."""
     fork: bool
     """Whether the later of the two tasks takes turns anew, or goes on where the earlier stopped."""
 
@@ -60,6 +70,7 @@ class Attempts(Record):
     """The tasks before and after one, in a line of retries and forks."""
 
     origin: Attempt | None
+    """The task that this one goes on from, if it is a retry or a fork."""
     retries: list[Attempt]
     """Oldest first."""
 

@@ -138,15 +138,19 @@ class Schedule(Timing):
     """A task or a plan that is submitted at set times."""
 
     name: Label = "schedule"
+    """Its name in lists. In the project file, the entry's key is the name."""
     task: Request | None = None
     """The fields of `chordal.run`, or a prompt."""
     plan: Plan | None = None
+    """A plan to submit, in place of a `task`."""
     autonomy: Literal["scheduled"] | None = None
+    """Set this to `scheduled` for `preapproved` to apply."""
     preapproved: tuple[Rule, ...] = ()
     """What runs without approval at the `scheduled` level."""
     missed: Literal["latest", "all", "none"] = "latest"
     """Which of the times that passed while no worker ran still fire."""
     enabled: bool = True
+    """Whether it submits anything."""
 
     @field_validator("task", mode="before")
     @classmethod
@@ -166,7 +170,7 @@ class Schedule(Timing):
         return self.task or Request(plan=self.plan)
 
     def task_id(self, due: int) -> str:
-        """The same on every worker, which is what makes a time fire once."""
+        """Return a due time's task id. It is the same on every worker, so each time fires once."""
         return str(uuid.uuid5(uuid.NAMESPACE_OID, f"schedule {self.name} {due}"))
 
     def next_to_fire(self, due: int, now: float) -> int:

@@ -76,13 +76,6 @@ def schema_of(signature: str) -> Schema:
     }
 
 
-def with_defaults(schema: Schema, values: dict[str, Any]) -> dict[str, Any]:
-    """Return the values, plus the schema's default for each field that they leave out."""
-    fields = schema.get("properties", {}).items()
-    defaults = {k: v["default"] for k, v in fields if isinstance(v, dict) and "default" in v}
-    return defaults | values
-
-
 def _fields(text: str) -> Iterator[tuple[str, str | None, str]]:
     """Each field's name with its type, its default and its description."""
     at = 0
@@ -267,12 +260,16 @@ def fields_of(shape: Shape) -> list[str]:
 
 
 def conform(shape: Shape, value: Any) -> dict[str, Any]:
-    """The value with its defaults filled in, or `ValueError` saying why it doesn't fit."""
+    """Check a value, and add the default of each top-level field that it leaves out.
+
+    Raises `ValueError` if the value doesn't fit.
+    """
     if not isinstance(value, dict):
         raise ValueError("it must be a JSON object")
     if problem := _checker(shape).problem_with(value):
         raise ValueError(problem)
-    return with_defaults(schema_for(shape), value)
+    fields = schema_for(shape).get("properties", {}).items()
+    return {k: v["default"] for k, v in fields if isinstance(v, dict) and "default" in v} | value
 
 
 def read(shape: Shape, text: str) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Secrets:
         return re.compile("|".join(map(re.escape, self._forms)) or "(?!)")
 
     def with_task(self, values: Mapping[str, str]) -> "Secrets":
-        """These and a task's, which are given by name."""
+        """Return these secrets together with a task's, which are given by name."""
         own = task_secrets(values)
         both = Secrets(self._values | own._values)
         both.of_task = own
@@ -87,9 +87,14 @@ _running: WeakSet[Secrets] = WeakSet()
 _lock = Lock()
 
 
+def without_scheme(value: str) -> str:
+    """Return the token of a header's value such as `Bearer TOKEN`."""
+    return _SCHEME.sub("", value)
+
+
 def task_secrets(values: Mapping[str, str]) -> Secrets:
-    """Of a header's value, such as `Bearer TOKEN`, the token is a secret too."""
-    bare = {name: _SCHEME.sub("", value.strip()) for name, value in values.items()}
+    """Make a task's `Secrets`. In a value such as `Bearer TOKEN`, the token is a secret too."""
+    bare = {name: without_scheme(value.strip()) for name, value in values.items()}
     names = {value: name for name, value in bare.items() if len(value) >= MIN_TASK_SECRET_CHARS}
     return Secrets(names | {value: name for name, value in values.items()})
 
@@ -105,7 +110,7 @@ def texts_of(given: Any) -> dict[str, str]:
 
 
 def of_running_tasks() -> list[Secrets]:
-    """For logs, since a thread that a capability starts doesn't know its step."""
+    """Return the secrets of all running tasks. A log can't tell which task a thread is for."""
     with _lock:
         return [*_running]
 

@@ -25,7 +25,7 @@ from chordal.core.files import MAX_FILES, Attachment, File
 from chordal.core.limits import DEFAULT_LIMITS, Account, Limits, Usage
 from chordal.core.permissions import UNRESTRICTED, Permissions
 from chordal.core.plan import Plan
-from chordal.core.record import STORED, Record, StepRecord
+from chordal.core.record import STORED, Record, StepRecord, as_text
 from chordal.core.secrets import MIN_TASK_SECRET_CHARS
 
 MAX_REQUEST_BYTES = 2_000_000
@@ -41,12 +41,12 @@ MAX_LABELS = 32
 LabelKey = Annotated[str, StringConstraints(min_length=1, max_length=64, pattern=r"^[^\x00=]*$")]
 Metadata = dict[str, str | bool | int | float]
 SecretText = Annotated[str, StringConstraints(min_length=MIN_TASK_SECRET_CHARS, max_length=16_384)]
-"""A shorter one would be found, and redacted, all over ordinary text."""
+"""A shorter secret would be found, and redacted, all over ordinary text."""
 
 
 def labels(metadata: Mapping[str, Any]) -> dict[str, str]:
     """Metadata is searched as text, so that `order=7` finds the number and the text alike."""
-    return {k: v if isinstance(v, str) else to_json(v).decode() for k, v in metadata.items()}
+    return {key: as_text(value) for key, value in metadata.items()}
 
 
 def _as_seconds(value: Any) -> Any:
@@ -85,22 +85,34 @@ WORDS = ("prompt", "input", "system", "history")
 
 class EarlierMessage(Record):
     role: Literal["user", "assistant"]
+    """Who said it."""
     content: str
+    """The text."""
 
 
 class Request(Record):
     """The fields of `chordal.run`."""
 
     prompt: str | None = None
+    """What the task is to do."""
     agent: Name | None = None
+    """The agent's name, or `auto` to have one chosen."""
     input: dict[str, Any] | None = None
+    """The typed input, for an agent that takes one."""
     files: tuple[Attachment, ...] = Field((), max_length=MAX_FILES)
+    """Files for the task. Each has a `name` and `data`, or the `id` of an upload."""
     system: str | None = None
+    """Instructions for the model, which follow the agent's."""
     model: Name | None = None
+    """The model's name. It overrides the agent's."""
     stream: bool = False
+    """Whether the replies' text is sent to listeners as it is written."""
     capabilities: tuple[str, ...] | None = Field(None, max_length=MAX_OFFERED)
+    """The names of capabilities to offer, besides the agent's."""
     search: int | None = Field(None, ge=0, le=MAX_OFFERED)
+    """How many more capabilities a search adds. It overrides the agent's number."""
     tenant: Key | None = None
+    """The tenant that the task belongs to."""
     user: Key | None = None
     """The end user whom the task is for, within its tenant."""
     metadata: dict[LabelKey, Any] = Field({}, max_length=MAX_LABELS)
@@ -110,12 +122,17 @@ class Request(Record):
     priority: int = Field(0, ge=-100, le=100)
     """Higher goes first. Subtasks inherit it."""
     context: dict[str, Any] = Field(default_factory=dict)
+    """JSON data for capabilities and hooks. The model can't see or change it."""
     conversation: Key | None = None
+    """The name of a conversation. The model sees its earlier tasks."""
     history: tuple[EarlierMessage, ...] = ()
     """What was said before the prompt, elsewhere. Oldest first."""
     require_approval: bool = False
+    """Whether the task waits for a person before it starts."""
     idempotency_key: Key | None = None
+    """A later task with the same key gets this task's result, and doesn't run."""
     limits: Limits = Limits()
+    """The task's limits. They override the agent's."""
     plan: Plan | None = None
     """In place of a prompt: calls to run with no model."""
     dry_run: bool = False
@@ -173,8 +190,11 @@ class Subtask:
     """Returned by a capability to have an agent do the work. Its output is the call's result."""
 
     agent: str
+    """The name of the agent that does the work."""
     prompt: str | None = None
+    """The subtask's prompt."""
     input: dict[str, Any] | None = None
+    """The subtask's typed input."""
     files: Sequence[File | Attachment] = ()
     """More files for the subtask. It also gets those that its prompt or input names."""
 
@@ -193,19 +213,25 @@ class Scope(StepRecord, frozen=True):
     """Whom a task is for: the few fields that each of its steps and messages carries."""
 
     id: str
+    """The task's id."""
     root_id: str | None = None
     """The root of the Celery workflow that the task is part of."""
     tenant: str | None = None
+    """The tenant that the task belongs to."""
     context: dict[str, Any] = {}
+    """The request's `context`."""
     trace: dict[str, str] = {}
     """W3C trace context headers."""
     user: str | None = None
+    """The end user whom the task is for."""
     conversation: str | None = None
     """A subtask has that of its parent here, for its holds."""
     metadata: dict[str, Any] = {}
+    """The task's labels."""
     priority: int = 0
+    """The task's priority. Higher goes first."""
     secrets: dict[str, str] = {}
-    """The ledger drops them as the task ends."""
+    """The task's secrets. The ledger drops them as the task ends."""
 
     def __repr__(self) -> str:
         return f"Scope(id={self.id!r}, tenant={self.tenant!r})"  # Not the secrets.
@@ -228,16 +254,16 @@ class Task(Record):
     """The definition that the task started with, and keeps."""
     origin: Origin | None = None
     team: tuple[Agent, ...] = ()
-    """Likewise the agents that `next` names, and theirs."""
+    """The definitions of every agent that the task can be handed to."""
     parent: Parent | None = None
     schedule: str | None = None
-    """The name of the one that submitted it."""
+    """The name of the schedule that submitted the task."""
     refused: bool = False
     """It never ran, and `request` has only its prompt and tenant."""
     message_id: str | None = None
     """The delivery tag of the Celery message that submitted it, which a redelivery has too."""
     inherited: Permissions = UNRESTRICTED
-    """From its parent, or from the schedule that raised it."""
+    """The permissions from its parent, or from the schedule that submitted it."""
     accounts: tuple[Account, ...] = ()
     """What each of its requests must reserve against: the limits of its ancestors."""
     wording: Wording = "original"
@@ -279,7 +305,9 @@ class Outcome(Record):
     """How a task ended."""
 
     state: State
+    """`succeeded`, `failed` or `cancelled`."""
     output: Any = None
+    """The task's answer, if it succeeded."""
     error: str | None = None
     """Why the task didn't succeed, as a message for people."""
     code: str | None = None
@@ -287,17 +315,15 @@ class Outcome(Record):
     limit: float | None = None
     """The limit on turns, tokens or cost that it reached."""
     turns: int = 0
+    """How many times a model has replied."""
     usage: Usage = Usage()
+    """The tokens and the cost of the task, with those of its subtasks."""
     files: tuple[Attachment, ...] = ()
     """The files that the task's calls returned."""
     whole: Attachment | None = Field(None, exclude_if=lambda whole: whole is None)
     """The file that has a subtask's long output. `output` then describes the file."""
     original: str | None = None
     """The earlier task with the same idempotency key, whose outcome this is."""
-
-    @property
-    def message(self) -> str | None:
-        return self.error
 
     def result(self, task_id: str) -> dict[str, Any]:
         """Return the result that the submitter gets. Raises unless the task succeeded."""
@@ -319,28 +345,44 @@ class Summary(Record):
     """A task in a list."""
 
     id: str
+    """The task's id."""
     state: State
+    """Where the task stands."""
     agent: str
+    """The name of the agent that the task started with."""
     prompt: str
-    """Its first 200 characters."""
+    """The first 200 characters of the prompt."""
     tenant: str | None = None
+    """The tenant that the task belongs to."""
     conversation: str | None = None
+    """The name of the task's conversation."""
     created: float
+    """When the task was submitted, in seconds since the epoch."""
     finished: float | None = None
+    """When the task ended, in seconds since the epoch."""
     turns: int = 0
+    """How many times a model has replied."""
     usage: Usage = Usage()
+    """The tokens and the cost of the task, with those of its subtasks."""
     error: str | None = None
+    """Why the task didn't succeed, as a message for people."""
     code: str | None = None
+    """Why the task didn't succeed, as a failure code for programs."""
     user: str | None = None
+    """The end user whom the task is for."""
     metadata: Metadata = Field(default_factory=dict)
+    """The task's labels."""
 
 
 class Selection(Record):
     """What lists and statistics can both be filtered by."""
 
     agent: str | None = None
+    """Only this agent's tasks."""
     tenant: str | None = None
+    """Only this tenant's tasks."""
     user: Key | None = None
+    """Only this user's tasks."""
     metadata: tuple[str, ...] = Field((), max_length=MAX_LABELS)
     """Each is `key=value`, and all must match. It may be given as a dictionary."""
     after: Moment | None = None
@@ -371,12 +413,17 @@ class TaskFilter(Selection):
     """Which tasks to list. They come newest first."""
 
     state: State | None = None
+    """Only the tasks in this state."""
     code: str | None = None
+    """Only the tasks that ended with this failure code."""
     conversation: str | None = None
+    """Only the tasks of this conversation."""
     text: str | None = None
     """Part of the summary's prompt or error, in any letter case, or the start of its id."""
     search_errors: bool = True
+    """Whether `text` is also looked for in errors."""
     limit: int = Field(50, gt=0, le=1000)
+    """The most tasks to return."""
 
     def admits(self, task: Summary) -> bool:
         return (

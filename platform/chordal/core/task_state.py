@@ -39,7 +39,7 @@ from chordal.core.events import (
 from chordal.core.files import Attachment
 from chordal.core.hold import Decision, Hold
 from chordal.core.journal import EventLike
-from chordal.core.limits import DEFAULT_LIMITS, Allowance, Limits, Reached, Usage
+from chordal.core.limits import DEFAULT_LIMITS, Allowance, Limits, Reached, Unit, Usage
 from chordal.core.permissions import Permissions
 from chordal.core.task import Outcome, State, Summary, Task
 
@@ -53,12 +53,13 @@ class TaskState:
     offered: dict[str, str] = field(default_factory=dict)
     """Definition hashes by name, in the order in which they were offered."""
     carried: dict[str, str] = field(default_factory=dict)
-    """Likewise those that the model knows from earlier tasks, and that this task may call too."""
+    """The hashes of the capabilities that the model knows from earlier tasks, and may still
+    call."""
     context: dict[str, str] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
     """By step."""
     files: dict[str, Attachment] = field(default_factory=dict)
-    """Those that its calls returned, by id."""
+    """The files that its calls returned, by id."""
     holds: dict[str, Hold] = field(default_factory=dict)
     decisions: dict[str, Decision] = field(default_factory=dict)
     """By hold id."""
@@ -75,7 +76,7 @@ class TaskState:
     reopened: Reopened | None = None
     """The last time that the current agent's code began again, on a message."""
     messages: list[Steered] = field(default_factory=list)
-    """Those that were said to the task."""
+    """The messages that were said to the task."""
     routed: Routed | None = None
     """How a task that was submitted to `auto` got its agent."""
     turns: int = 0
@@ -225,12 +226,12 @@ class TaskState:
 
     @property
     def all_files(self) -> list[Attachment]:
-        """Those that it was given, and then those that its calls returned."""
+        """The files that the task was given, and then those that its calls returned."""
         return [*self.task.request.files, *self.files.values()]
 
     @property
     def agent(self) -> Agent:
-        """The one that has the task now."""
+        """The agent that has the task now."""
         return self.successors[-1] if self.successors else self.task.agent
 
     @property
@@ -250,7 +251,7 @@ class TaskState:
 
     @property
     def unread(self) -> list[Steered]:
-        """Those of them that wait for the agent's code to end, since it can't read them midway."""
+        """The added messages that an agent in code can't read until it has ended."""
         return self.added if self.messages and not self.agent.uses_model else []
 
     @property
@@ -290,28 +291,25 @@ class TaskState:
 
     @property
     def allowance(self) -> Allowance | None:
-        """Of the task's cost limit and a successor's own, the one with less left."""
-        limit = self.task.request.limits.cost or self.task.agent.limits.cost
-        whole = Allowance(limit, self.usage.cost or 0) if limit else None
-        if not (self.handed and self.agent.limits.cost):
+        """The cost limit and what has been spent of it, if the task has one."""
+        return self._allowance("cost")
+
+    def _allowance(self, unit: Unit) -> Allowance | None:
+        """Return the task's limit or a successor's own, whichever has less left."""
+        task = self.task
+        limit = (
+            task.request.limits.of(unit) or task.agent.limits.of(unit) or DEFAULT_LIMITS.of(unit)
+        )
+        whole = Allowance(limit, self.usage.amount(unit), unit) if limit else None
+        if not (self.handed and (own_limit := self.agent.limits.of(unit))):
             return whole
-        own = Allowance(self.agent.limits.cost, self._since_handed().usage.cost or 0)
+        own = Allowance(own_limit, self._since_handed().usage.amount(unit), unit)
         return whole if whole and whole.left <= own.left else own
 
     @property
-    def token_allowance(self) -> Allowance:
-        """Likewise for tokens, of which every task has a limit."""
-        limit = self.task.request.limits.tokens or self.task.agent.limits.tokens
-        whole = Allowance(limit or DEFAULT_LIMITS.tokens or 0, self.usage.total_tokens, "tokens")
-        if not (self.handed and self.agent.limits.tokens):
-            return whole
-        own = Allowance(self.agent.limits.tokens, self._since_handed().usage.total_tokens, "tokens")
-        return whole if whole.left <= own.left else own
-
-    @property
     def allowances(self) -> list[Allowance]:
-        """Those that a request is held to before it is sent."""
-        return [each for each in (self.allowance, self.token_allowance) if each]
+        """The limits that a request is checked against before it is sent."""
+        return [each for each in (self.allowance, self._allowance("tokens")) if each]
 
     def _since_handed(self) -> "TaskState":
         since = TaskState(self.task, [])
@@ -343,7 +341,7 @@ class TaskState:
 
     @property
     def hooks(self) -> tuple[HookSpec, ...]:
-        """The current agent's, and then those of the project that the agent doesn't list."""
+        """The current agent's hooks, and then the project's that the agent doesn't list."""
         own = self.agent.hooks
         if not self.project_hooks:
             return own
@@ -357,7 +355,7 @@ class TaskState:
 
     @property
     def open_subtasks(self) -> list[str]:
-        """Those whose result has not come back. A retry doesn't wait for its origin's."""
+        """The subtasks whose results have not come back. A retry doesn't wait for its origin's."""
         waiting = [id for step, id in self.subtasks.items() if step not in self.results]
         if not (waiting and self.task.origin):
             return waiting

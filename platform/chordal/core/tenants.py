@@ -14,5 +14,6 @@ class Erasure:
     """One run of `forget`. It is kept after the tenant's data is gone, so it holds no name."""
 
     tenant_id: str
+    """What the function `tenant_id` returns for the forgotten tenant."""
     at: float
     """The time on Redis's clock. Later data belongs to a new tenant with the same name."""

@@ -1,16 +1,16 @@
 """What a model is sent, worked out from journals.
 
-Tools come first in a prompt, so one more would void all that the provider has cached. A late
-capability is described in a message instead, and called through one tool that is always listed.
-
 Each request begins with the whole of the one before it, so that providers' caches hold. The
 first request fixes the head: the system text and the tools. What changes later is told in a note
 at the end of the latest message. A new head is made only after a compaction or a hand-off, or if
 the old one has instructions or tools that are not this task's.
+
+Tools come first in a prompt, so one more would void all that the provider has cached. A late
+capability is described in a note instead, and called through one tool that is always listed.
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -20,14 +20,12 @@ from typing import Any
 from msgspec import structs
 from pydantic_core import from_json, to_json
 
-from chordal.core import journal, schemas
+from chordal.core import compaction, journal, planning, schemas
 from chordal.core.agent import MAX_OFFERED
-from chordal.core.call import Result
+from chordal.core.call import Result, reads_as_error
 from chordal.core.capability import FINDER, PAGER, Definition
-from chordal.core.catalog import Catalog
-from chordal.core.compaction import Compaction
-from chordal.core.conversations import HISTORY_BYTES, as_text, weight
-from chordal.core.errors import Code, InvalidInput
+from chordal.core.conversations import HISTORY_BYTES, weight
+from chordal.core.errors import Code
 from chordal.core.events import (
     Called,
     Carried,
@@ -45,88 +43,10 @@ from chordal.core.events import (
 from chordal.core.file_support import FileSupport
 from chordal.core.messages import Message, Part, Text, Tool, ToolResult
 from chordal.core.model import RequestedCall
-from chordal.core.plan import Plan
+from chordal.core.record import as_text
 from chordal.core.schemas import Shape
 from chordal.core.task import EarlierMessage, Outcome, State
 from chordal.core.task_state import TaskState
-
-KEY = "planning"
-REPORT_CHARS = 60_000
-_TEXT = {"type": "string"}
-_CALL = {"id": _TEXT, "capability": _TEXT, "arguments": {"type": "object"}}
-SHAPE: dict[str, Any] = {
-    "type": "object",
-    "properties": {
-        "title": _TEXT,
-        "calls": {
-            "type": "array",
-            "items": {
-                "type": "object",
-                "properties": _CALL | {"after": {"type": "array", "items": _TEXT}},
-                "required": ["capability"],
-                "additionalProperties": False,
-            },
-        },
-    },
-    "required": ["calls"],
-    "additionalProperties": False,
-}
-
-
-def is_due(progress: TaskState) -> bool:
-    """Whether the agent's next reply must be a plan."""
-    return progress.agent.evaluator == "plan" and not progress.since(Steered, Proposed)
-
-
-def instruction(offered: Sequence[Definition]) -> str:
-    fields = {"name", "description", "parameters"}
-    return (
-        f"First plan every call that the request needs, or none. Calls run side by side, unless "
-        f"`after` lists the ids that must succeed first. To use an earlier call's result as an "
-        f'argument, write {{"$result": "id"}} or {{"$result": "id.field"}}. Reply with '
-        f"{schemas.instruction(SHAPE)}\n\nThe capabilities:\n"
-    ) + "\n".join(each.model_dump_json(include=fields) for each in offered)
-
-
-def read(text: str, offered: Sequence[Definition]) -> Plan | None:
-    """None if the model wants no calls. Raises `ValueError`."""
-    data = schemas.read(SHAPE, text)
-    if not data["calls"]:
-        return None
-    try:
-        plan = Plan.parse(data, "plan")
-        plan.check(Catalog(capabilities={each.name: each for each in offered}).capability)
-    except InvalidInput as error:
-        raise ValueError(str(error)) from None
-    return plan
-
-
-def _room(results: Mapping[str, Result | None]) -> int:
-    return max(200, REPORT_CHARS // max(1, len(results)))
-
-
-def is_cut(results: Mapping[str, Result | None]) -> bool:
-    room = _room(results)
-    return any(each.whole or len(each.content) > room for each in results.values() if each)
-
-
-def report(results: Mapping[str, Result | None], steps: Mapping[str, str], not_run: str) -> str:
-    """`results` and `steps` are by the calls' ids."""
-    room = _room(results)
-
-    def told(id: str, result: Result | None) -> str:
-        if not result:
-            return not_run
-        text = result.content[:room]
-        if result.whole or len(result.content) > room:
-            text += (
-                f" [cut short. To go on, call {PAGER} with step {steps[id]}, offset {len(text)}]"
-            )
-        return f"Error: {text}" if _is_error(result) else text
-
-    outcome = to_json({id: told(id, result) for id, result in results.items()}).decode()
-    return f"The plan's results, by call: {outcome}\n\nNow answer the request."
-
 
 CALLER = Definition(
     name="call_capability",
@@ -213,10 +133,10 @@ class Transcript:
         self._support = support
         self.has_files = False
         self.messages: list[Message] = []
-        """All of them, whole and without notes."""
+        """Every message, whole and without notes."""
         self.prompts: list[int] = []
         """The position of each task's first message."""
-        self.compaction = Compaction()
+        self.compaction = Compacted()
         self.history = ""
         """A digest of the ids of the tasks before the last one, and of that one's hand-offs."""
         self.known: dict[str, str] = {}
@@ -241,7 +161,7 @@ class Transcript:
 
     @property
     def hashes(self) -> list[str]:
-        """Of the definitions that `tools` and `body` ask for."""
+        """The hashes of the definitions that `tools` and `body` ask for."""
         assert self._head
         late = [hash for note in self._notes.values() for hash in note.tools]
         return [*self._head.tools.values(), *late]
@@ -273,9 +193,9 @@ class Transcript:
     def body(self, definitions: Definitions) -> list[Message]:
         """The messages after the system text: compacted, and with their notes."""
         messages: list[Message] = []
-        for position, message in self.compaction.kept(self.messages):
-            if not messages and self.compaction.note:
-                message = _with_note(message, self.compaction.note + self._left_out())
+        for position, message in compaction.kept(self.compaction, self.messages):
+            if not messages and self.compaction.start:
+                message = _with_note(message, compaction.note(self.compaction) + self._left_out())
             if note := self._notes.get(position):
                 described = [announcement(definitions(note.tools))] if note.tools else []
                 message = _with_note(message, "\n\n".join([*note.texts, *described]))
@@ -285,7 +205,7 @@ class Transcript:
     def _replay(self, progress: TaskState, current: bool) -> None:
         """Add a task's messages. Every call has a result, or providers would refuse them."""
         self._seed(progress.task.request.history)
-        first, compaction = len(self.messages), self.compaction
+        first, earlier = len(self.messages), self.compaction
         self.prompts.append(first)
         self.messages.append(self._prompt(progress, progress.task.request.text))
         state, changed, edits = TaskState(progress.task, []), True, _edits(progress)
@@ -320,14 +240,14 @@ class Transcript:
                     if current:
                         self.messages[first] = self._prompt(progress, event.text)
                         self.history = _digest(self.history)
-                    self._head, self.compaction = None, compaction
+                    self._head, self.compaction = None, earlier
                 case Compacted() if event.history == self.history:
-                    self._head, self.compaction = None, event.compaction
+                    self._head, self.compaction = None, event
         if progress.handed and not current:  # Its messages are no longer those that were sent.
-            self._head, self.compaction = None, compaction
+            self._head, self.compaction = None, earlier
 
     def _add_text(self, text: str) -> None:
-        """Many chat templates refuse two messages of the user's in a row."""
+        """Add a user's text. Two in a row are joined, since many chat templates refuse them."""
         last = self.messages[-1]
         if last.role == "user":
             self.messages[-1] = Message("user", (*last.parts, Text(text)))
@@ -341,7 +261,7 @@ class Transcript:
         return said and f"\n\nAmong them, the user added:\n{said[-MAX_STEERING_CHARS:]}"
 
     def _seed(self, history: Sequence[EarlierMessage]) -> None:
-        """Many chat templates need the roles to alternate, from the user's first message on."""
+        """Add a request's `history`, with the alternating roles that many chat templates need."""
         spoken = [each for each in history if each.content.strip()]
         if spoken and spoken[0].role == "assistant":
             spoken.insert(0, EarlierMessage(role="user", content="[No message.]"))
@@ -353,7 +273,7 @@ class Transcript:
             self.messages.append(Message.of(role, "\n\n".join(each.content for each in run)))
 
     def _prompt(self, progress: TaskState, text: str) -> Message:
-        """With the request's files, which every agent of the task gets."""
+        """Make a task's first message, with the request's files, which every agent gets."""
         parts: list[Part] = [Text(text)]
         if files := progress.task.request.files:
             self.has_files = True
@@ -363,12 +283,12 @@ class Transcript:
 
     def _result(self, call_id: str, text: str, result: Result) -> ToolResult:
         if not result.files:
-            return ToolResult(call_id, text, _is_error(result))
+            return ToolResult(call_id, text, reads_as_error(result))
         self.has_files = True
         shown = self._support.show(result.stored, PAGE_CHARS)
         text += "".join(each.label for each in shown)
         parts = tuple(each.part for each in shown if each.part)
-        return ToolResult(call_id, text, _is_error(result), parts)
+        return ToolResult(call_id, text, reads_as_error(result), parts)
 
     def _reply(self, progress: TaskState, event: Replied, edits: dict[str, str]) -> None:
         message = event.message
@@ -390,7 +310,7 @@ class Transcript:
     def _update(self, state: TaskState, defer: bool) -> None:
         """Have the model know the instructions and the tools of the task as it stands."""
         agent, head, context = state.agent, self._head, state.context
-        if agent.output and not is_due(state):
+        if agent.output and not planning.is_due(state):
             context = context | {
                 _OUTPUT: f"Your final answer is {schemas.instruction(agent.output)}"
             }
@@ -444,7 +364,11 @@ def _changes(shown: dict[str, str], context: dict[str, str]) -> Iterable[str]:
 
 
 def _with_note(message: Message, text: str) -> Message:
-    """Many chat templates refuse a late system message, and a user's after a user's or a result."""
+    """Add a note to the end of a message.
+
+    Many chat templates refuse a late system message, and a user message that follows another or a
+    result.
+    """
     note, (*parts, last) = f"{NOTE}{text}\n</system-note>", message.parts
     if isinstance(last, Text | ToolResult):
         return Message(message.role, (*parts, structs.replace(last, text=last.text + note)))
@@ -458,8 +382,11 @@ def _ending(outcome: Outcome) -> str:
 
 
 def _window(earlier: Sequence[TaskState]) -> Sequence[TaskState]:
-    """A full window begins at the lowest id of its older half, which stays so for many tasks.
-    A window that moved with each task would void the cache each time."""
+    """Choose the earlier tasks that the model sees.
+
+    A full window begins at the lowest id of its older half, which stays so for many tasks. A window
+    that moved with each task would void the cache each time.
+    """
     is_full, total = len(earlier) >= CONVERSATION_TASKS, 0
     for start in reversed(range(len(earlier))):
         if (total := total + weight(earlier[start])) > HISTORY_BYTES:
@@ -490,18 +417,18 @@ def has_tools(progress: TaskState) -> bool:
 
 
 def _tools(progress: TaskState) -> dict[str, str]:
-    """An agent that plans calls none, but to read the rest of its plan's results."""
+    """Return the tools to offer. An agent that plans gets only the pager, after its plan."""
     if progress.agent.evaluator != "plan":
         return progress.offered
-    may_page = PAGER in progress.offered and not is_due(progress)
+    may_page = PAGER in progress.offered and not planning.is_due(progress)
     return {PAGER: progress.offered[PAGER]} if may_page else {}
 
 
 def demanded(progress: TaskState) -> Shape | None:
     """The type that the server must keep the reply to. Such a request has no tools, since many
     servers refuse the two together. So for an agent with tools it is the last resort."""
-    if is_due(progress):
-        return SHAPE
+    if planning.is_due(progress):
+        return planning.SHAPE
     if not (output := progress.agent.output) or not has_tools(progress):
         return output
     said = progress.since(Called, Said)
@@ -529,9 +456,4 @@ def _shown(progress: TaskState, result: Result, step: str) -> str:
         length, text = result.length or len(text), text[:PAGE_CHARS]
         how = f"To go on, call {PAGER} with {json.dumps({'step': step, 'offset': len(text)})}"
         text = f"{text}\n[{length - len(text)} more characters. {how}]"
-    return f"Error: {text}" if _is_error(result) else text
-
-
-def _is_error(result: Result) -> bool:
-    """A model answers an error by calling again, so a call that may have run is never one."""
-    return result.error and not result.in_doubt
+    return f"Error: {text}" if reads_as_error(result) else text

@@ -141,9 +141,10 @@ class Context:
                 return summary
             planned = dropping.replace(summary=summary) if summary else None
         planned = planned or compaction.plan(messages, prompts, previous, room, summarising=False)
-        if not had_notes and [*planned.kept(messages)] == [*previous.kept(messages)]:
+        before, after = ([*compaction.kept(each, messages)] for each in (previous, planned))
+        if not had_notes and before == after:
             return None
-        turn.add(Compacted.of(planned.replace(history=history.history)))
+        turn.add(planned.replace(history=history.history))
         return Wait()
 
     async def _summary(

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json, to_jsonable_python
 
 from chordal.concurrency import call_user_code, in_thread, user_code
-from chordal.core import schemas, transcript
+from chordal.core import planning, schemas, transcript
 from chordal.core.errors import Code, InvalidInput, TaskFailed
 from chordal.core.events import Answered, Called, Proposed, Reopened, Said
 from chordal.core.hook import Hook, Suspend, Turn
@@ -65,22 +65,22 @@ class Evaluators:
 
     async def _plan_then_execute(self, turn: Turn, hooks: Sequence[Hook]) -> Move | Answer:
         progress = turn.progress
-        if transcript.is_due(progress):
+        if planning.is_due(progress):
             if plan := _under_way(turn):  # A message has overtaken it.
                 _report(turn, results_of(progress, plan), "Not run, since the user wrote again.")
                 return Chord()
             offered = await self._stores.catalog.definitions([*progress.offered.values()])
-            if transcript.KEY not in progress.context:
-                turn.show(transcript.KEY, transcript.instruction(offered))
+            if planning.CONTEXT_KEY not in progress.context:
+                turn.show(planning.CONTEXT_KEY, planning.instruction(offered))
             try:
-                plan = transcript.read((await self._reply(turn, hooks)).text, offered)
+                plan = planning.read((await self._reply(turn, hooks)).text, offered)
             except ValueError as error:
                 return _correct(turn, "plan", str(error))
             keep_to_limits(turn)
-            turn.show(transcript.KEY, None)
+            turn.show(planning.CONTEXT_KEY, None)
             turn.add(Proposed(plan))
             if not plan:
-                turn.add(Said(transcript.report({}, {}, "")))
+                turn.add(Said(planning.report({}, {}, "")))
                 return Chord()
         if plan := _under_way(turn):
             results = await self._plans.advance(turn, plan)
@@ -184,8 +184,8 @@ def _correct(turn: Turn, what: str, problem: str) -> Chord:
 
 
 def _report(turn: Turn, results: Results, not_run: str) -> None:
-    text = transcript.report(results, turn.progress.plan_steps, not_run)
-    turn.add(Said(text, cut=transcript.is_cut(results)))
+    text = planning.report(results, turn.progress.plan_steps, not_run)
+    turn.add(Said(text, cut=planning.is_cut(results)))
 
 
 def _under_way(turn: Turn) -> Plan | None:

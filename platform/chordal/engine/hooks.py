@@ -32,7 +32,7 @@ from chordal.core.hook import Hook, Turn, overrides
 from chordal.core.secrets import Secrets
 from chordal.core.task_state import TaskState
 from chordal.core.transcript import GUARDED
-from chordal.revisions import import_user_module
+from chordal.user_modules import import_user_module
 
 
 class UserCode:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 from chordal.concurrency import in_thread
 from chordal.config.project import Project
-from chordal.core import journal, tiers, transcript
+from chordal.core import journal, planning, tiers
 from chordal.core.agent import Agent
 from chordal.core.call import Arguments
 from chordal.core.capability import Definition
@@ -218,7 +218,9 @@ class Playback:
         for event in _opening(recorded, agent.name):
             if isinstance(event, Offered):
                 offers |= event.capabilities
-            elif event.key != transcript.KEY and not event.key.startswith(ContextFiles.PREFIX):
+            elif event.key != planning.CONTEXT_KEY and not event.key.startswith(
+                ContextFiles.PREFIX
+            ):
                 turn.show(event.key, event.text)
         await in_thread(ContextFiles(self._project.folder).initialize, turn)
         was = next((a for a in recorded.agents if a.name == agent.name), agent)

@@ -12,7 +12,7 @@ from chordal.concurrency import on_shared_loop
 from chordal.config.project import Project
 from chordal.core.errors import InvalidInput
 from chordal.core.task import Scope
-from chordal.revisions import find_function
+from chordal.user_modules import find_function
 
 
 def load(project: Project) -> wrapping.Wrapper | None:

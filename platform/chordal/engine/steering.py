@@ -14,12 +14,11 @@ from pydantic import model_validator
 
 from chordal.core.agent import AUTO
 from chordal.core.call import MAX_RESULT_CHARS
-from chordal.core.conversations import as_text
 from chordal.core.errors import ChordalError, Code, Conflict, NotFound
 from chordal.core.events import Drafted, JournalEvent, Reopened, Replied, Retried, Spent, Steered
 from chordal.core.hold import Hold
 from chordal.core.hook import Turn
-from chordal.core.record import Record
+from chordal.core.record import Record, as_text
 from chordal.core.task import Name
 from chordal.core.task_state import TaskState
 from chordal.engine.moves import Answer, Move

@@ -111,7 +111,7 @@ def _accounts(parent: TaskState, step: str) -> list[Account]:
     before = TaskState.of([event for event in parent.events if not event.step.startswith(turn)])
     seconds = (parent.task.limits.seconds or 0) + 24 * 3600
     accounts = []
-    for allowance in filter(None, (before.token_allowance, before.allowance)):
+    for allowance in before.allowances:
         if allowance.left <= 0:
             raise CallError("The task has no budget left for a subtask.")
         unit, spent = allowance.unit, before.usage.amount(allowance.unit)

@@ -23,7 +23,7 @@ from chordal.core.errors import Code, InvalidInput, unknown
 from chordal.core.events import Called, Offered, Returned
 from chordal.core.schemas import Schema
 from chordal.core.task_state import TaskState
-from chordal.revisions import import_user_module
+from chordal.user_modules import import_user_module
 
 EXPECTED, NEEDED = "expected", "expected_capabilities"
 

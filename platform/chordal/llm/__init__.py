@@ -1,1 +1,1 @@
-"""Models: one gateway to every OpenAI-compatible server, with their quirks ironed out."""
+"""Models: one gateway to every server, whichever protocol it speaks."""

@@ -47,7 +47,7 @@ class Address:
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}", parts.query
 
     def redact(self, text: str) -> str:
-        """Servers quote the key that they refuse. A short one is a placeholder, such as `none`."""
+        """Take the credentials out of a server's text. A short one is a placeholder, and stays."""
         parts = urlsplit(self.url)
         in_headers = [value.rpartition(" ")[2] for value in self.headers.values()]
         in_query = [value for name, value in parse_qsl(parts.query) if "version" not in name]
@@ -58,8 +58,11 @@ class Address:
 
 
 def locate(name: str, entry: ModelSettings, settings: Settings) -> Address:
-    """OPENAI_API_KEY belongs to OPENAI_BASE_URL, and ANTHROPIC_API_KEY to ANTHROPIC_BASE_URL.
-    So an entry with its own URL gets neither."""
+    """Find a model's server, protocol and credentials.
+
+    OPENAI_API_KEY belongs to OPENAI_BASE_URL, and ANTHROPIC_API_KEY to ANTHROPIC_BASE_URL. So an
+    entry with its own URL gets neither.
+    """
     headers: dict[str, str] = {}
     if entry.base_url:
         url, key = _url(entry.base_url, f"models.{name}.base_url"), _own_key(name, entry)
@@ -132,7 +135,7 @@ def _vendor(
 
 
 def _refuse_other_url_names(prefix: str, default: str) -> None:
-    """Other tools read these names. To pass over one would send its key to the wrong server."""
+    """Refuse another tool's variable for the URL. Ignoring it would send the key elsewhere."""
     for name, value in variables().items():
         elsewhere = not re.match(rf"(https://)?{urlsplit(default).hostname}(/|$)", value.strip())
         if elsewhere and re.fullmatch(prefix + _OTHER_URL_NAMES, name, re.IGNORECASE):

@@ -151,14 +151,16 @@ class Prompt(NamedTuple):
 
 
 def prompt_tokens(body: bytes) -> int:
-    """On the high side. Some models take a token for each digit, and most need more for other
-    scripts than for English."""
+    """Estimate a prompt's tokens, on the high side.
+
+    Some models take a token for each digit, and most need more for other scripts than for English.
+    """
     digits, foreign = len(body.translate(None, _NOT_DIGITS)), len(body.translate(None, _ASCII))
     return digits + foreign // 2 + (len(body) - digits - foreign) // BYTES_PER_TOKEN
 
 
 def uncached(prompt: int, completion: int, tariff: Tariff | None) -> Usage:
-    """No provider promises a hit in its cache, and a write may cost more than plain input."""
+    """Price a request as if its whole prompt were written to the cache, which costs most."""
     cost = tariff(prompt, 0, completion, prompt) if tariff else None
     return Usage(
         prompt_tokens=prompt,
@@ -209,7 +211,7 @@ def cap_in(options: Mapping[str, Any]) -> int | None:
 
 
 def is_refusal_of_cap(failure: Failure) -> bool:
-    """The server takes no cap, has a lower maximum, or adds it to the prompt."""
+    """Say whether the server takes no cap, has a lower maximum, or adds the cap to the prompt."""
     named = any(name in str(failure) for name in _NAMES)
     return failure.kind is ContextOverflow or (failure.kind is TaskFailed and named)
 

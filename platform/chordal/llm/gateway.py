@@ -150,15 +150,15 @@ class Gateway:
         model = self._model(request.model)
         request = readable(request, model.authors)
         in_text = model.entry.calls_in_text and bool(request.tools) and request.may_call
-        narrator = text_calls.Narrator(on_text, in_text) if on_text else None
-        hear = narrator.hear if narrator else None
+        answer = text_calls.AnswerStream(on_text, in_text) if on_text else None
+        feed = answer.feed if answer else None
         if model.local:
             model.address = await asyncio.to_thread(self._local.address, model.id)
         body = model.api.encode(request, model.target(model.quirks))
         prompt = model.prompt(request, body)
         try:
-            capped = await self._ask_capped(model, request, body, prompt, hear)
-            completion = capped or await self._ask(model, request, body, hear)
+            capped = await self._ask_capped(model, request, body, prompt, feed)
+            completion = capped or await self._ask(model, request, body, feed)
         except Failure as failure:
             if prompt.file_tokens:
                 blame_files(failure)
@@ -169,13 +169,13 @@ class Gateway:
             raise error from None
 
         if in_text:
-            text_calls.lift(completion, request.tools)
+            text_calls.extract(completion, request.tools)
         message, calls = normalise(completion, model.author)
         usage = cost.usage(
             completion.tokens, model.tariff, prompt.size, lambda: len(wire.encode(message))
         )
-        if narrator:
-            narrator.finish(message.text)
+        if answer:
+            answer.finish(message.text)
         cut_by_limit = capped is not None and completion.finish == "truncated"
         answered = wire.mended(completion.model[:200]) or model.id
         return ModelReply(message, calls, usage, completion.finish, cut_by_limit, answered)

@@ -25,7 +25,7 @@ _SEPARATOR = re.compile(r"[\s;,]*")
 _decode = json.JSONDecoder().raw_decode
 
 
-def lift(completion: Completion, tools: Sequence[Tool]) -> None:
+def extract(completion: Completion, tools: Sequence[Tool]) -> None:
     """Turn calls of these tools in the text into calls. Anything else stays text."""
     parts = completion.parts
     if any(isinstance(part, RawCall) for part in parts):
@@ -130,7 +130,7 @@ def _typed(text: str, schema: Any) -> Any:
         return text
 
 
-class Narrator:
+class AnswerStream:
     """Passes a reply's text on as it comes, but only what is sure to be part of the answer."""
 
     def __init__(self, on_text: Callable[[str], None], calls_in_text: bool) -> None:
@@ -138,9 +138,9 @@ class Narrator:
         self._watching = calls_in_text
         self._silent = False
         self._held = ""
-        self._said = 0
+        self._sent = 0
 
-    def hear(self, text: str) -> None:
+    def feed(self, text: str) -> None:
         if self._silent:
             return
         text = self._held + text
@@ -148,19 +148,19 @@ class Narrator:
         if end and "\ud800" <= text[end - 1] <= "\udbff":  # Its other half may follow.
             end -= 1
         self._held = text[end:]
-        self._say(wire.mended(text[:end]))
+        self._send(wire.mended(text[:end]))
 
     def finish(self, answer: str) -> None:
-        """Say what was held back and turned out to be part of the answer."""
-        self._say(answer[self._said :])
+        """Send what was held back and turned out to be part of the answer."""
+        self._send(answer[self._sent :])
 
-    def _say(self, text: str) -> None:
+    def _send(self, text: str) -> None:
         if text:
-            self._said += len(text)
+            self._sent += len(text)
             self._on_text(text)
 
     def _before_calls(self, text: str) -> int:
-        if not self._said:
+        if not self._sent:
             opening = text.lstrip()
             self._silent = opening.startswith(_BARE)
             if self._silent or any(bare.startswith(opening) for bare in _BARE):

@@ -8,7 +8,7 @@ from chordal import wrapping
 from chordal.concurrency import in_thread, settled
 from chordal.core.errors import InvalidInput, Unavailable
 from chordal.llm.failures import Failure
-from chordal.revisions import find_function
+from chordal.user_modules import find_function
 
 KEEP_SECONDS = 60
 WAIT_SECONDS = 30

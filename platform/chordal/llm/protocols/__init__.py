@@ -7,12 +7,13 @@ A protocol does no I/O and mends nothing. The gateway takes out other models' re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from msgspec import Raw, Struct
 
 from chordal.core.errors import Unavailable
 from chordal.core.messages import ModelRequest, Reasoning, Text, Tool
+from chordal.core.model import Finish
 from chordal.llm import wire
 from chordal.llm.failures import Failure, from_body, not_a_completion
 
@@ -73,7 +74,7 @@ class Completion(Struct):
 
     parts: list[Text | RawCall | Reasoning]
     """In the order written. A refusal's wording is text."""
-    finish: Literal["complete", "truncated", "refused"] = "complete"
+    finish: Finish = "complete"
     tokens: Tokens = Tokens()
     model: str = ""
     """The model that answered, as the server names it."""

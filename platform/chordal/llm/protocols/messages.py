@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -18,6 +18,7 @@ from chordal.core.messages import (
     ToolCall,
     ToolResult,
 )
+from chordal.core.model import Finish
 from chordal.llm import cost, wire
 from chordal.llm.failures import Failure, from_body
 from chordal.llm.protocols import (
@@ -36,9 +37,6 @@ Block = dict[str, Any]
 
 PATH = "/messages"
 HOST = "api.anthropic.com"
-MAX_TOKENS = 16_000
-"""The API requires a cap on the reply. A cost limit takes an uncapped reply to be this long."""
-LOW_MAX_TOKENS = 4096
 MIN_THINKING_TOKENS = 1024
 
 # What a server has refused.
@@ -52,7 +50,6 @@ _BAD_THINKING = ONCE + "bad_thinking"
 _OWN_OPTIONS = ("cache_control", "max_completion_tokens", "response_format", "stream_options")
 """Options that are read here, or that belong to chat completions. They are not passed on."""
 _THINKING = ("thinking", "redacted_thinking")
-_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _NOT_IN_IDS = re.compile(r"[^A-Za-z0-9_-]")
 _TRUNCATED = ("max_tokens", "model_context_window_exceeded", "pause_turn")
 
@@ -178,13 +175,9 @@ def _result(result: ToolResult, id: str) -> Block:
 
 def _file(file: FilePart) -> Block:
     source = {"type": "base64", "media_type": file.media_type, "data": file.data}
-    if file.media_type in _IMAGE_TYPES:
+    if file.is_image:
         return {"type": "image", "source": source}
-    if file.media_type == "application/pdf":
-        return {"type": "document", "source": source, "title": file.name[:500] or "document"}
-    if file.media_type.startswith("text/") or file.media_type.endswith(("json", "xml", "yaml")):
-        return {"type": "text", "text": f"{file.name}:\n{file.data.decode(errors='replace')}"}
-    return {"type": "text", "text": f"[{file.name} is {file.media_type}, which you can't read.]"}
+    return {"type": "document", "source": source, "title": file.name[:500] or "document"}
 
 
 def _ends_of_requests(messages: list[Block]) -> list[list[Block]]:
@@ -200,14 +193,15 @@ def _ends_of_requests(messages: list[Block]) -> list[list[Block]]:
 
 
 def _max_tokens(request: ModelRequest, target: Target) -> int:
+    """Return the cap on the reply, which the API requires."""
     options = target.options
     own = options.get("max_tokens") or options.get("max_completion_tokens")
     thinking = _thinking_budget(target)
-    # A limit allows for a reply of MAX_TOKENS, and may be passed by a twentieth.
+    # A limit allows for a reply of cost.LONG_REPLY, and may be passed by a twentieth.
     tight = any(each.unit == "cost" or each.left < 20 * thinking for each in request.allowances)
-    usual = MAX_TOKENS if tight else MAX_TOKENS + thinking
+    usual = cost.LONG_REPLY if tight else cost.LONG_REPLY + thinking
     wanted: int = request.max_tokens or own or usual
-    return min(wanted, own or LOW_MAX_TOKENS) if _LOW_MAXIMUM in target.quirks else wanted
+    return min(wanted, own or cost.SHORT_REPLY) if _LOW_MAXIMUM in target.quirks else wanted
 
 
 def _thinking_budget(target: Target) -> int:
@@ -357,7 +351,7 @@ def _filled(block: Block, streamed: str) -> Block:
 def _completion(message: dict[str, Any]) -> Completion:
     reason = message.get("stop_reason")
     blocks = [block for block in message["content"] if isinstance(block, dict)]
-    finish: Literal["complete", "truncated", "refused"] = "complete"
+    finish: Finish = "complete"
     if reason == "schema_enforcement_failed":  # The API says to discard such a reply.
         blocks = []
     elif reason == "refusal":
