@@ -314,6 +314,7 @@ class Fleet:
     def __init__(self, setup: Setup, registry: Registry, call: Call) -> None:
         self.setup, self.registry, self.call = setup, registry, call
         self.sandbox = Sandbox.of(setup)
+        self._opened: dict[str, Repository] = {}
 
     def survey(self, names: Iterable[str] | None = None) -> list[Status]:
         registry = self.registry
@@ -331,7 +332,9 @@ class Fleet:
         return self.states([name])[name]
 
     def git(self, name: str) -> Repository:
-        return Repository(self.sandbox, self.registry.paths[name], self.call)
+        if name not in self._opened:
+            self._opened[name] = Repository(self.sandbox, self.registry.paths[name], self.call)
+        return self._opened[name]
 
     def record(self, name: str, *parts: str) -> Path:
         """A file kept in the repository's Git data, where every worker and command finds it."""

@@ -1,5 +1,6 @@
 """Git, run in the sandbox, since a repository's config can make it run anything."""
 
+import os
 import subprocess
 from collections.abc import Collection
 from contextlib import suppress
@@ -56,12 +57,13 @@ class Repository:
     def identity(self) -> list[str]:
         """Options that name the author, where the repository itself doesn't."""
         own = {line.partition("\n")[0] for line in self.names("config", "--list")}
-        missing = {key: value for key, value in author().items() if key not in own}
+        wanted = author(self._global_config)
+        missing = {key: value for key, value in wanted.items() if key not in own}
         return [word for key, value in missing.items() for word in ("-c", f"{key}={value}")]
 
     @cached_property
-    def _users_ignore_file(self) -> Path:
-        return Path(_users("core.excludesFile") or "~/.config/git/ignore").expanduser()
+    def _global_config(self) -> dict[str, str]:
+        return global_config()
 
     def _run(
         self,
@@ -73,7 +75,8 @@ class Repository:
     ) -> str:
         outside = [self.top, *self.data]
         outside = [path for path in outside if not path.is_relative_to(self._sandbox.root)]
-        ignored = self._users_ignore_file
+        excludes = self._global_config.get("core.excludesfile") or "~/.config/git/ignore"
+        ignored = Path(excludes).expanduser()
         config = _CONFIG | {"core.excludesFile": str(ignored)} if ignored.is_file() else _CONFIG
         options = [word for key, value in config.items() for word in ("-c", f"{key}={value}")]
         finished = self._sandbox.run(
@@ -111,15 +114,16 @@ def _data_folders(top: Path, workspace: Path) -> list[Path]:
     raise CallError(f"{pointer} leads to Git data that is missing or outside the workspace.")
 
 
-def author() -> dict[str, str]:
-    """The user's `user.name` and `user.email`, or else ours."""
-    return {key: _users(key) or value for key, value in _NOBODY.items()}
+def author(config: dict[str, str]) -> dict[str, str]:
+    """Return the config's `user.name` and `user.email`, or else ours."""
+    return {key: config.get(key) or value for key, value in _NOBODY.items()}
 
 
-def _users(key: str) -> str:
-    """Read a key of the user's global Git config, which the sandbox doesn't show."""
-    command = ["git", "config", "--global", "--includes", "--get", key]
+def global_config() -> dict[str, str]:
+    """Read the user's global Git config, which the sandbox doesn't show. Keys are in lower case."""
+    command = ["git", "config", "--global", "--includes", "--list", "-z"]
     try:
-        return subprocess.run(command, cwd="/", capture_output=True, text=True).stdout.strip()
+        listing = subprocess.run(command, cwd="/", capture_output=True).stdout
     except FileNotFoundError:
         raise CallError("Git is not installed where the capability worker runs.") from None
+    return dict(entry.partition("\n")[::2] for entry in os.fsdecode(listing).split("\0")[:-1])

@@ -97,9 +97,10 @@ def _shows_git(command: str, *verbs: str) -> bool:
 
 def _with_author(words: list[str]) -> list[str]:
     """Give a command a global Git author, which commits need. A repository's own still wins."""
-    from chordal_capabilities.git.repository import author
+    from chordal_capabilities.git.repository import author, global_config
 
-    name, email = (json.dumps(value, ensure_ascii=False) for value in author().values())
+    user = author(global_config())
+    name, email = (json.dumps(value, ensure_ascii=False) for value in user.values())
     config = f"[user]\nname = {name}\nemail = {email}\n"
     return ["/bin/sh", "-c", 'printf %s "$0" >~/.gitconfig; exec "$@"', config, *words]
 

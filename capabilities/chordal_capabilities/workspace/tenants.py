@@ -31,7 +31,7 @@ def owner(setup: Setup, call: Call) -> str | None:
 
 
 def tenants_folder(settings: Settings) -> Path:
-    return settings.tenant_workspaces or settings.home.resolve() / "tenants"
+    return settings.tenant_workspaces or settings.home / "tenants"
 
 
 def folder_of(settings: Settings, tenant: str) -> Path:
