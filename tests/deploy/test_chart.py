@@ -92,9 +92,9 @@ def test_one_value_installs_restricted_pods_whose_passwords_last(server, namespa
     release = ("demo", CHART, "-n", namespace, "--set", "keda.enabled=true", "--timeout=60s")
     with ThreadPoolExecutor() as background:
         install = background.submit(server.helm, "install", *release)
-        (job,) = until(
-            lambda: server.get(namespace, "jobs") or (install.done() and install.result())
-        )
+        jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
+        until(lambda: server.read(jobs)["items"] or (install.done() and install.result()))
+        (job,) = server.get(namespace, "jobs")
         objects = server.get(namespace, "deployments,statefulsets,scaledobjects,secrets")
         complete(server, job)
         install.result()

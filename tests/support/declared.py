@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from base64 import b64decode
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -204,10 +205,13 @@ class Runtime:
             self.start(name)
         for name in names:
             process = self.processes[name]
-            until(
-                lambda name=name, process=process: process.poll() is not None or self.passes(name)
-            )
+            self.wait(lambda n=name, p=process: p.poll() is not None or self.passes(n))
             assert process.poll() is None, process.log
+
+    @staticmethod
+    def wait(condition):
+        """`until`, but it looks less often, since each probe starts processes."""
+        until(lambda: condition() or time.sleep(0.15))
 
     def down(self, *names):
         for name in self.processes.keys() & names:

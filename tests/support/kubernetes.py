@@ -2,11 +2,13 @@
 
 import json
 import os
+import ssl
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from secrets import token_hex
 
+import httpx2
 import yaml
 
 from chordal_workers.redis_server import free_port
@@ -80,9 +82,9 @@ class ApiServer:
     def __enter__(self):
         with self._cleanup as started:
             self._start()
-            until(lambda: self._try("get", "--raw", "/readyz"))
+            until(lambda: self._answers("/readyz"))
             self.create(*keda_definitions())
-            until(lambda: self._try("get", "scaledobjects,triggerauthentications", "-o", "json"))
+            until(lambda: {"scaledobjects", "triggerauthentications"} <= self._keda_kinds())
             self._cleanup = started.pop_all()
         return self
 
@@ -115,18 +117,33 @@ class ApiServer:
         }
         (self._folder / "kubeconfig").touch(0o600)
         (self._folder / "kubeconfig").write_text(json.dumps(config))
-        until((self._folder / "apiserver.crt").exists)
+        until((self._folder / "apiserver.key").exists)  # It is written after the certificate.
+        self._http = httpx2.Client(
+            base_url=server["server"],
+            headers={"Authorization": f"Bearer {token}"},
+            verify=ssl.create_default_context(cafile=self._folder / "apiserver.crt"),
+            timeout=60,
+            trust_env=False,
+        )
+        self._cleanup.callback(self._http.close)
 
     def _serve(self, line):
         command = line.split()
         process = Process(command, self._folder / f"{command[0]}.log", cwd=self._folder)
         self._cleanup.callback(process.stop)
 
-    def _try(self, *arguments):
-        try:
-            return self.kubectl(*arguments)
-        except Refused:
-            return None
+    def _answers(self, path):
+        with suppress(httpx2.TransportError):
+            return self._http.get(path).is_success
+        return False
+
+    def _keda_kinds(self):
+        return {each["name"] for each in self.read("/apis/keda.sh/v1alpha1").get("resources", ())}
+
+    def read(self, path):
+        """For polling, where a kubectl for each look would take a whole core."""
+        response = self._http.get(path)
+        return response.json() if response.is_success else {}
 
     def kubectl(self, *arguments, input=None):
         return run("kubectl", *arguments, input=input, env=self.environment)
