@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -7,8 +8,7 @@ import pytest
 from hypothesis import settings
 from xdist.scheduler import LoadFileScheduling
 
-from chordal_workers.testing.cluster import Cluster, LeashedRedis
-from support import programs, samples
+from support import fork_server, programs, samples
 from support.plugins import require_sandbox
 from support.streams import halfway  # noqa: F401
 
@@ -26,6 +26,13 @@ sys.dont_write_bytecode = False
 
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# This process imports every library that any test uses, and looking through them all is slow.
+gc.set_threshold(50_000)
+
+if not os.environ.get("COLD_STARTS"):
+    fork_server.install()
+from chordal_workers.testing.cluster import Cluster, LeashedRedis  # noqa: E402
 
 TOGETHER = (
     "agents",
@@ -56,6 +63,7 @@ def pytest_xdist_make_scheduler(config, log):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{part}") for part in FIRST])
+    gc.freeze()
 
 
 def pytest_configure(config):
