@@ -8,7 +8,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import event, inspect
 
-from chordal.archive import database, tables
+from chordal.archive import schema, tables
 from chordal.archive.store import Archive
 from chordal.core.errors import InvalidInput
 
@@ -38,20 +38,34 @@ def is_declared(name, *_):
     return not (name or "").startswith("task_search")  # Each database has its own kind.
 
 
-def test_migrations_make_the_declared_tables(archive):
-    assert ScriptDirectory(str(database.MIGRATIONS)).get_heads() == [database.REVISION]
+@pytest.mark.parametrize("older", [False, True])
+def test_a_new_and_a_migrated_archive_have_the_declared_tables(url, older):
+    assert ScriptDirectory(str(schema.MIGRATIONS)).get_heads() == [schema.REVISION]
+    with closing(Archive(url)) as archive:
+        if older:
+            with archive.database.transaction() as connection:
+                schema.upgrade(connection, "0001")
+        archive.migrate()
+        assert_declared(archive)
+
+
+def assert_declared(archive):
     with archive.database.connect() as connection:
-        options = {"version_table": database.VERSION_TABLE, "include_name": is_declared}
+        options = {"version_table": schema.VERSION_TABLE, "include_name": is_declared}
         context = MigrationContext.configure(connection, opts=options)
+        assert context.get_current_revision() == schema.REVISION
         assert compare_metadata(context, tables.metadata) == []
         for name, table in tables.metadata.tables.items():  # Alembic doesn't compare these.
             key = inspect(connection).get_pk_constraint(name)["constrained_columns"]
             assert key == table.primary_key.columns.keys()
 
 
-def test_workers_may_migrate_at_once_and_later_ones_load_no_alembic(url):
-    [identity] = {identity for identity, _ in migrate_together(url, 3)}
-    assert migrate_together(url, 1) == [[identity, "False"]]
+def test_workers_may_make_the_tables_at_once_and_load_no_alembic(url):
+    first, *others = migrate_together(url, 3)
+    assert others == [first, first] and first[1] == "False"
+    with closing(Archive(url)) as later:
+        later.migrate()
+        assert later.identity() == first[0]
 
 
 def test_a_migration_that_breaks_off_leaves_nothing_behind(url):

@@ -5,11 +5,9 @@ from contextlib import closing
 from itertools import product
 
 import pytest
-from alembic.command import upgrade
-from alembic.config import Config
 from sqlalchemy import column, insert, table
 
-from chordal.archive import database, tables
+from chordal.archive import schema, tables
 from chordal.archive.memories import Memories
 from chordal.archive.rows import rows_of
 from chordal.archive.stats import stats
@@ -138,9 +136,7 @@ def test_the_migration_corrects_an_old_archive_and_an_old_worker_is_caught_up_wi
     with closing(Archive(url)) as archive:
         *earlier, late = family()
         with archive.database.transaction() as connection:
-            config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", str(database.MIGRATIONS))
-            upgrade(config, "0001")
+            schema.upgrade(connection, "0001")
             store_as_released(connection, earlier)
         archive.migrate()
         assert found(archive, "cost") == {"lead": (4,), "worker": (8,)}

@@ -19,8 +19,8 @@ from sqlalchemy import (
     update,
 )
 
-from chordal.archive import stats, tables, text_search
-from chordal.archive.database import Database, migrate, storable
+from chordal.archive import schema, stats, tables, text_search
+from chordal.archive.database import Database, storable
 from chordal.archive.rows import Row, rows_of, summary_of, unpack
 from chordal.archive.tables import reserve
 from chordal.core.conversations import HISTORY_BYTES, ConversationFilter, ConversationKey, weight
@@ -87,7 +87,7 @@ class Archive:
 
     def migrate(self) -> None:
         """Make or update the tables. Call it once before anything else."""
-        migrate(self.database)
+        schema.migrate(self.database)
 
     def close(self) -> None:
         self.database.close()

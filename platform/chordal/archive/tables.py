@@ -72,11 +72,11 @@ tasks = Table(
     *[Column(name, BigInteger, nullable=False, server_default="0") for name in _TOKENS],
     Column("origin", Text),  # The id of the task that a retry or a fork goes on from.
     Column("error_lower", Text),
-    # `task_search`, which only a migration declares, is described in text_search.py.
-    Index("tasks_by_origin", "origin", **_where_set("origin")),
     Column("code", Text),
     Column("end_user", Text),  # In PostgreSQL, `user` is the database's own.
     Column("metadata", _JSON),
+    # text_search.py makes one more index, `task_search`.
+    Index("tasks_by_origin", "origin", **_where_set("origin")),
     Index("tasks_by_user", "end_user", "tenant", "created", **_where_set("end_user")),
     Index("tasks_by_id", "id", unique=True),
     Index("tasks_by_created", "created"),
@@ -252,15 +252,6 @@ file_uses = Table(
     Index("file_uses_to_check", "check_at", **_where_set("check_at")),
 )
 
-
-def reserve(connection: Connection, count: int) -> int:
-    """The first of `count` new sequences. The counter stays locked until the commit, so writers
-    take turns: none stores a task twice, and no sequence appears before a lower one."""
-    counter = archive.c.sequence
-    advance = update(archive).values(sequence=counter + count).returning(counter)
-    return int(connection.execute(advance).scalar_one()) - count + 1
-
-
 documents = Table(
     "documents",  # A deleted one keeps its row, without id or text, so that followers hear of it.
     metadata,
@@ -279,3 +270,11 @@ documents = Table(
     Index("documents_by_tenant", "tenant", "sequence"),
     Index("documents_by_id", "tenant", "id"),
 )
+
+
+def reserve(connection: Connection, count: int) -> int:
+    """The first of `count` new sequences. The counter stays locked until the commit, so writers
+    take turns: none stores a task twice, and no sequence appears before a lower one."""
+    counter = archive.c.sequence
+    advance = update(archive).values(sequence=counter + count).returning(counter)
+    return int(connection.execute(advance).scalar_one()) - count + 1

@@ -1,18 +1,21 @@
 """Finding tasks by a part of their id, prompt or error.
 
 Common text is among the newest tasks, and rare text is looked up in `task_search`, an index of
-trigrams that the migration makes: an FTS5 table on SQLite, and pg_trgm's on PostgreSQL.
+trigrams: an FTS5 table on SQLite, and pg_trgm's on PostgreSQL.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
+    Connection,
     Row,
     Select,
     Text,
     column,
+    exc,
     func,
     literal_column,
     or_,
@@ -29,7 +32,38 @@ MAX_TRIGRAMS = 40
 
 _TASK = tables.tasks.c
 _FTS = table("task_search", column("rowid"), column("task_search"))
-_INDEXED = literal_column("(id || ' ' || prompt_lower || ' ' || coalesce(error_lower, ''))", Text)
+_TEXT = "({0}id || ' ' || {0}prompt_lower || ' ' || coalesce({0}error_lower, ''))"
+"""What is indexed of a row of `tasks`. A trigger names the row before each column."""
+_INDEXED = literal_column(_TEXT.format(""), Text)
+logger = logging.getLogger(__name__)
+
+
+def create_index(connection: Connection) -> None:
+    run = connection.exec_driver_sql
+    own, new, old = map(_TEXT.format, ("", "new.", "old."))
+    if connection.dialect.name != "sqlite":
+        try:
+            with connection.begin_nested():
+                run("CREATE EXTENSION IF NOT EXISTS pg_trgm")
+                run(f"CREATE INDEX task_search ON tasks USING gin ({own} gin_trgm_ops)")
+        except exc.DBAPIError as error:
+            message = "A search of tasks will read them all, since pg_trgm can't be used: %s"
+            logger.warning(message, error.orig)
+        return
+    run(
+        "CREATE VIRTUAL TABLE task_search USING fts5(text, content='', detail=none, "
+        "columnsize=0, tokenize='trigram case_sensitive 1')"
+    )
+    run(f"INSERT INTO task_search(rowid, text) SELECT sequence, {own} FROM tasks")
+    run(
+        "CREATE TRIGGER task_search_insert AFTER INSERT ON tasks BEGIN "
+        f"INSERT INTO task_search(rowid, text) VALUES (new.sequence, {new}); END"
+    )
+    run(
+        "CREATE TRIGGER task_search_delete AFTER DELETE ON tasks BEGIN "
+        "INSERT INTO task_search(task_search, rowid, text) "
+        f"VALUES ('delete', old.sequence, {old}); END"
+    )
 
 
 def search(database: Database, listed: Select[Any], filter: TaskFilter) -> Sequence[Row[Any]]:

@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from chordal.archive.database import VERSION_TABLE
+from chordal.archive.schema import VERSION_TABLE
 
 context.configure(context.config.attributes["connection"], version_table=VERSION_TABLE)
 context.run_migrations()
