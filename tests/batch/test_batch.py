@@ -1,11 +1,16 @@
 import csv
 import json
+import sqlite3
+import time
+from contextlib import closing
 from threading import Event
 
 import pytest
 
-from chordal import InvalidInput, run_batch
+from chordal import Conflict, InvalidInput, run_batch
+from chordal.batch.files import ProgressFile
 from chordal.batch.rows import Columns, Row, fields, read
+from chordal.core.quotas import TenantSettings
 from chordal.core.schemas import schema_of
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import Refusal, call
@@ -45,6 +50,14 @@ def test_order_errors_and_formulas_and_only_failed_rows_run_again(chordal, run, 
     chordal.model.requests.clear()
     assert run(rows[::-1]).succeeded == 6
     assert len(chordal.model.requests) == 1
+
+
+def test_failed_rows_wait_for_room_in_their_tenants_queue_when_they_run_again(chordal, run, unique):
+    chordal.model.default = Refusal(400, "not now")
+    assert run(tickets(2), tenant=unique).failed == 2
+    stores_of(chordal.client).ledger.tenants.change(unique, TenantSettings(queued=1))
+    chordal.model.default = lambda request: time.sleep(0.1) or label(request)
+    assert run(tickets(2), tenant=unique).succeeded == 2
 
 
 def test_a_killed_batch_pays_nothing_twice_even_once_results_expire(chordal, run, tmp_path):
@@ -96,6 +109,15 @@ def test_no_other_file_is_overwritten(run, tmp_path):
     (tmp_path / "out.csv").write_text("my notes")
     with pytest.raises(InvalidInput, match="not as the batch left it"):
         run(rows)
+
+
+def test_a_progress_file_in_use_or_of_another_program_is_refused(tmp_path):
+    with ProgressFile(tmp_path / "own"), pytest.raises(Conflict, match="Another batch"):
+        ProgressFile(tmp_path / "own")
+    with closing(sqlite3.connect(tmp_path / "other")) as other:
+        other.execute("CREATE TABLE theirs (a)")
+    with pytest.raises(InvalidInput, match="some other database"):
+        ProgressFile(tmp_path / "other")
 
 
 def test_a_spreadsheets_csv_reads_as_a_clean_one(tmp_path):

@@ -73,26 +73,30 @@ class Item:
     entry: Entry | None
 
 
-class Book:
+class ProgressFile:
+    """An SQLite file with the state of each row, from which a later run resumes."""
+
     def __init__(self, path: Path) -> None:
         try:
             self._db = sqlite3.connect(path, timeout=0, isolation_level=None)
         except sqlite3.Error as error:
             raise InvalidInput(f"Can't write {path}: {error}.") from None
+        problem = f"Can't use {path} for the batch's progress"
         try:
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             owner = self._one("PRAGMA application_id")
             if owner != _APPLICATION_ID and self._one("PRAGMA page_count"):
-                raise sqlite3.DatabaseError("it is some other database")
+                self._db.close()
+                raise InvalidInput(f"{problem}: it is some other database.")
             self._db.executescript(_TABLES)
             upgrade_batch(self._db)
             self.id = uuid.UUID(self.fact("id") or self.note("id", str(uuid.uuid4())))
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         except sqlite3.Error as error:
             self._db.close()
-            if "locked" in str(error):
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise Conflict(f"Another batch is using {path}.") from None
-            raise InvalidInput(f"Can't use {path} for the batch's progress: {error}.") from None
+            raise InvalidInput(f"{problem}: {error}.") from None
 
     def __enter__(self) -> Self:
         return self
@@ -128,7 +132,7 @@ class Book:
         return count
 
     def items(self, stage: str) -> Iterator[Item]:
-        """In order. No cursor stays open, since one would keep the log from being recycled."""
+        """Yield a stage's rows in order. An open cursor would keep SQLite's log growing."""
         query = "SELECT rowid, row, fields, key FROM items WHERE rowid > ? AND stage = ? LIMIT 1"
         position = 0
         while found := self._db.execute(query, (position, stage)).fetchall():
@@ -148,7 +152,7 @@ class Book:
         self._db.execute(f"REPLACE INTO entries VALUES ({', '.join('?' * len(values))})", values)
 
     def spent(self) -> float:
-        """By every run, also on rows that have since left the input."""
+        """Return the cost of all runs, including rows that have since left the input."""
         return float(self._one("SELECT total(cost) FROM entries"))
 
 
@@ -156,32 +160,36 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 
 
-class Sheet:
+class OutputFile:
+    """The table of results. It never overwrites a file that the batch did not write."""
+
     def __init__(self, path: str | Path, source: Source) -> None:
         self._format, self._shown = format_of(Path(path)), path
         self._delimiter = "\t" if Path(path).suffix.lower() == ".tsv" else ","
         self._path = Path(path).resolve()
-        self.progress = self._path.with_name(f"{self._path.name}.progress")
+        self.progress_path = self._path.with_name(f"{self._path.name}.progress")
         if not self._path.parent.is_dir():
             raise InvalidInput(f"Can't write {path}: there is no folder {self._path.parent}.")
         if self._path.exists():
             given = isinstance(source, str | Path) and Path(source).exists() and source
             if given and self._path.samefile(given):
                 raise InvalidInput(f"{path} is the input. Name another file for the output.")
-            if not (self._path.is_file() and self.progress.exists()):
+            if not (self._path.is_file() and self.progress_path.exists()):
                 raise InvalidInput(f"{path} exists, and no batch wrote it. Name another file.")
 
-    def check(self, book: Book) -> list[str]:
-        """Returns the file's digest, if it exists."""
+    def check(self, progress: ProgressFile) -> list[str]:
+        """Refuse a file that has changed since the batch wrote it. Return its digest, if any."""
         present = [_digest(self._path)] if self._path.exists() else []
-        if present and present[0] not in (book.fact("written") or ()):
+        if present and present[0] not in (progress.fact("written") or ()):
             raise InvalidInput(
                 f"{self._shown} is not as the batch left it, and would be overwritten. Move it "
                 f"away and run the batch again: finished rows are not paid for twice."
             )
         return present
 
-    def write(self, book: Book, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    def write(
+        self, progress: ProgressFile, columns: Sequence[str], rows: Iterable[dict[str, Any]]
+    ) -> None:
         draft = self._path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
@@ -194,7 +202,7 @@ class Sheet:
                 file.flush()
                 os.fsync(file.fileno())
             # Both, since a kill may come before or after the rename.
-            book.note("written", [*self.check(book), _digest(draft)])
+            progress.note("written", [*self.check(progress), _digest(draft)])
             draft.replace(self._path)
         finally:
             draft.unlink(missing_ok=True)

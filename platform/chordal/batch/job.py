@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from chordal.batch import rows as batch_rows
-from chordal.batch.files import Book, Item, Sheet
+from chordal.batch.files import Item, OutputFile, ProgressFile
 from chordal.batch.rows import Columns, Row, Source, read
-from chordal.batch.runner import WINDOW, Pace, Runner, Tally, combined
+from chordal.batch.runner import WINDOW, Runner, RunOptions, Tally, combined
 from chordal.client import Client
 from chordal.core import schemas
 from chordal.core.agent import Agent
@@ -27,7 +27,7 @@ _NOT_FOR_BATCHES = ("prompt", "input", "plan", "conversation", "idempotency_key"
 
 
 def schema_in(shape: schemas.Shape) -> Schema:
-    """With the fields at the top, which a recursive model keeps behind a reference."""
+    """Return a shape's schema with its fields at the top, even for a recursive model."""
     schema = schemas.schema_for(shape)
     named: Schema = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], {})
     return schema | named
@@ -43,7 +43,7 @@ class FileColumn:
     upload: Callable[[Path], Attachment]
 
     def files(self, row: Row) -> list[dict[str, str]]:
-        """They are stored now, so that a row's key follows from its files' content."""
+        """Upload a row's files now, so that the row's key follows from their content."""
         cell = row.values.get(self.name)
         paths = cell if isinstance(cell, list) else [cell]
         return [{"id": self.upload(self._path(each)).id} for each in paths]
@@ -64,7 +64,7 @@ class Job:
     """Those that all its tasks share."""
     salt: str
     """Differs whenever the same row might get another kind of answer."""
-    file_column: "FileColumn | None" = None
+    file_column: FileColumn | None = None
 
     @classmethod
     def of(
@@ -98,7 +98,7 @@ class Job:
 
     @property
     def shape(self) -> schemas.Shape:
-        """Of a row. With a file, it needs no prompt."""
+        """What a row must hold. A row with a file needs no prompt."""
         return self.agent.input or (_OPTIONAL_PROMPT if self.file_column else "prompt: str")
 
     @property
@@ -149,7 +149,10 @@ def failure_columns(item: Item, error: str | None) -> dict[str, Any]:
 
 
 def write_table(
-    sheet: Sheet, book: Book, job: Job, results: Callable[[], Iterator[tuple[Row, dict[str, Any]]]]
+    out_file: OutputFile,
+    progress: ProgressFile,
+    job: Job,
+    results: Callable[[], Iterator[tuple[Row, dict[str, Any]]]],
 ) -> None:
     """Each row's own columns, then its results. An input column gives way to a result's name."""
     declared = schema_in(job.agent.output).get("properties", ()) if job.agent.output else ["output"]
@@ -169,7 +172,7 @@ def write_table(
         {names[name]: value for name, value in row.values.items()} | result
         for row, result in results()
     )
-    sheet.write(book, [*names.values(), *last], rows)
+    out_file.write(progress, [*names.values(), *last], rows)
 
 
 def _column(field: str) -> str:
@@ -213,24 +216,22 @@ def run_batch(
         folder = Path(rows).parent if isinstance(rows, str | Path) else Path()
         upload = partial(client.upload, tenant=fields.get("tenant"))
         column = FileColumn(file_column, folder.resolve(), upload)
-    pace, job = (
-        Pace(concurrency, max_cost, wait, on_progress),
-        Job.of(client, agent, fields, column),
-    )
-    sheet = Sheet(out, rows)
+    options = RunOptions(concurrency, max_cost, wait, on_progress)
+    job = Job.of(client, agent, fields, column)
+    out_file = OutputFile(out, rows)
 
     def results() -> Iterator[tuple[Row, dict[str, Any]]]:
-        for item in book.items(STAGE):
+        for item in progress.items(STAGE):
             output, error = outcome_of(item)
             yield item.row, with_files(spread(output), item) | failure_columns(item, error)
 
-    with Book(sheet.progress) as book:
-        sheet.check(book)
-        count = book.load(STAGE, job.salt, map(job.prepare, read(rows, job.columns)))
+    with ProgressFile(out_file.progress_path) as progress:
+        out_file.check(progress)
+        count = progress.load(STAGE, job.salt, map(job.prepare, read(rows, job.columns)))
         try:
-            tally = Runner(client, book, STAGE, count, job.fields, pace).run()
+            tally = Runner(client, progress, STAGE, count, job.fields, options).run()
         except KeyboardInterrupt:
-            write_table(sheet, book, job, results)
+            write_table(out_file, progress, job, results)
             raise
-        write_table(sheet, book, job, results)
+        write_table(out_file, progress, job, results)
     return tally

@@ -9,10 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from chordal.batch.files import Book, Item, Sheet
+from chordal.batch.files import Item, OutputFile, ProgressFile
 from chordal.batch.job import STAGE, Job, outcome_of, spread, write_table
 from chordal.batch.rows import Row, Source, read
-from chordal.batch.runner import WINDOW, Pace, Runner, Tally
+from chordal.batch.runner import WINDOW, Runner, RunOptions, Tally
 from chordal.client import Client
 from chordal.core.errors import InvalidInput, NotFound
 from chordal.core.task import MAX_REQUEST_BYTES
@@ -92,43 +92,50 @@ def evaluate(
 
     With `out`, every case is written to that file, and running it again reuses the answers.
     """
-    pace, job = Pace(concurrency, max_cost, wait, on_progress), Job.of(client, agent, fields)
-    catalog, sheet = client.catalog(), Sheet(out, dataset) if out else None
+    options, job = (
+        RunOptions(concurrency, max_cost, wait, on_progress),
+        Job.of(client, agent, fields),
+    )
+    catalog, out_file = client.catalog(), OutputFile(out, dataset) if out else None
     data = Dataset(job, catalog)
     with ExitStack() as cleanup:
         chosen = resolve(client.settings, metrics, cleanup)
         scratch = Path(cleanup.enter_context(TemporaryDirectory()))
-        book = cleanup.enter_context(Book(sheet.progress if sheet else scratch / "progress"))
-        if sheet:
-            sheet.check(book)
+        progress = cleanup.enter_context(
+            ProgressFile(out_file.progress_path if out_file else scratch / "progress")
+        )
+        if out_file:
+            out_file.check(progress)
         # An answer that was got with other capabilities says nothing of these.
         salt = job.salt + "".join(sorted(each.hash for each in catalog.capabilities.values()))
         compares = any(each.name in ("exact", "fuzzy", "semantic") for each in chosen)
-        count = book.load(STAGE, salt, _prepared(dataset, job, data, compares))
-        tally = Runner(client, book, STAGE, count, job.fields, pace).run()
+        count = progress.load(STAGE, salt, _prepared(dataset, job, data, compares))
+        tally = Runner(client, progress, STAGE, count, job.fields, options).run()
         stopped = tally.stopped
         verdicts: Iterator[Item | None] = repeat(None)
         if any(each.name == JUDGE for each in chosen):
             model = judge_model or fields.get("model") or client.settings.model or job.agent.model
             shared = scores.shared_fields(model, fields.get("tenant"))
-            book.load(JUDGE, json.dumps(shared), (_to_judge(i, data) for i in book.items(STAGE)))
-            tally = Runner(client, book, JUDGE, count, shared, pace).run()
-            verdicts = book.items(JUDGE)
+            progress.load(
+                JUDGE, json.dumps(shared), (_to_judge(i, data) for i in progress.items(STAGE))
+            )
+            tally = Runner(client, progress, JUDGE, count, shared, options).run()
+            verdicts = progress.items(JUDGE)
 
         report = Evaluation(count, {each.name: 0 for each in chosen})
         report.cost, report.stopped = tally.cost, stopped or tally.stopped
         lines = cleanup.enter_context((scratch / "cases").open("w+"))
-        for item, verdict in zip(book.items(STAGE), verdicts, strict=False):
+        for item, verdict in zip(progress.items(STAGE), verdicts, strict=False):
             report.add(case := _case(client, data, chosen, item, verdict))
             print(json.dumps(_result(case, chosen)), file=lines)
 
         def results() -> Iterator[tuple[Row, dict[str, Any]]]:
             lines.seek(0)
-            rows = (item.row for item in book.items(STAGE))
+            rows = (item.row for item in progress.items(STAGE))
             return zip(rows, map(json.loads, lines), strict=True)
 
-        if sheet:
-            write_table(sheet, book, job, results)
+        if out_file:
+            write_table(out_file, progress, job, results)
     report.scores = {name: total / count for name, total in report.scores.items()}
     report.failures = dict(sorted(report.failures.items(), key=lambda pair: -pair[1].count))
     return report
