@@ -45,4 +45,6 @@ def test_an_index_is_rebuilt_from_the_archive_and_loses_what_was_erased(
         assert indexed() == {"a": [], "d": ["refund"]} and memory.behind() == 0
         note, *tasks = memory.search("refunds", "kept")
         assert note.text == "Refunds need a receipt." and {t.id for t in tasks} == {"a", "d"}
+        memory.remember("Tenants may be numbers.", 7)
+        assert memory.prune(0, 7) == {"tasks": 0, "notes": 1}
         assert memory.stats(StatsFilter(by="week"))[0].success_rate == 2 / 3

@@ -257,7 +257,7 @@ def _enter(
 
 
 def _use(connection: Connection, id: str, task_id: str) -> None:
-    """From here on the file lasts as long as its tasks do."""
+    """Give a file to a task. From here on the file lasts as long as its tasks do."""
     task_id = storable(task_id)
     if not connection.scalar(select(_USE.file).where(_USE.file == id, _USE.task_id == task_id)):
         row = {"file": id, "task_id": task_id, "check_at": _tomorrow()}

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, insert, select, u
 from chordal.archive import stats, tables
 from chordal.archive.database import Database, storable
 from chordal.archive.rows import unpack
-from chordal.archive.tables import reserve
+from chordal.archive.tables import equals, reserve
 from chordal.core.memory import Experience, Feedback, Note, Owner
 from chordal.core.task_state import TaskState
 
@@ -73,12 +73,12 @@ class Memories:
     def experiences(
         self, owner: Owner, limit: int, ids: Collection[str] | None = None
     ) -> list[Experience]:
-        """Of the newest tasks that are remembered."""
+        """Return the owner's newest remembered tasks, or those with these ids."""
         query = _TASKS.where(_REMEMBERED)
         if ids is None:
             query = query.where(
-                _owner(_TASK.tenant, owner.tenant),
-                _owner(_TASK.end_user, owner.user),
+                equals(_TASK.tenant, owner.tenant),
+                equals(_TASK.end_user, owner.user),
                 _TASK.turns > 0,
             )
             query = query.order_by(_TASK.created.desc()).limit(limit)
@@ -97,8 +97,8 @@ class Memories:
         """Return the newest of the user's own notes and those for the whole tenant."""
         query = select(tables.notes).where(_NOTE.text.is_not(None))
         if ids is None:
-            query = query.where(_owner(_NOTE.tenant, owner.tenant))
-            query = query.where(_owner(_NOTE.end_user, owner.user) | _NOTE.end_user.is_(None))
+            query = query.where(equals(_NOTE.tenant, owner.tenant))
+            query = query.where(equals(_NOTE.end_user, owner.user) | _NOTE.end_user.is_(None))
             query = query.order_by(_NOTE.sequence.desc()).limit(limit)
         else:
             query = query.where(_NOTE.id.in_(ids))
@@ -106,14 +106,14 @@ class Memories:
         return [n for n in found if n.tenant == owner.tenant and n.user in (None, owner.user)]
 
     def add(self, note: Note) -> Note:
-        """Returns the same owner's earlier note instead, if one has the same text."""
+        """Store a note and return it. If its owner has one with the same text, return that."""
         row = note.model_dump(exclude={"user"}) | {
             "text": storable(note.text),
             "end_user": note.user,
         }
         twin = select(tables.notes).where(
-            _owner(_NOTE.tenant, note.tenant),
-            _owner(_NOTE.end_user, note.user),
+            equals(_NOTE.tenant, note.tenant),
+            equals(_NOTE.end_user, note.user),
             _NOTE.text == row["text"],
         )
         with self._database.transaction() as connection:
@@ -124,13 +124,13 @@ class Memories:
         return note
 
     def judge(self, task_id: str, feedback: Feedback) -> bool:
-        """Returns whether the archive has the task."""
+        """Record feedback on a task, and return whether the archive has the task."""
         note = feedback.note and storable(feedback.note)
         values = {"verdict": feedback.verdict, "given_by": storable(feedback.by), "note": note}
         return bool(self._mark(values, _TASK.id == storable(task_id)))
 
     def forget(self, id: str) -> bool:
-        """A task stays in the archive, and a note doesn't. Returns whether there was either."""
+        """Delete a note, or mark a task as forgotten. Returns whether either has this id."""
         id = storable(id)
         return bool(
             self._drop_notes(_NOTE.id == id) or self._mark({"forgotten": True}, _TASK.id == id)
@@ -142,16 +142,16 @@ class Memories:
         """Forget tasks and notes from before this time. Returns how many of each."""
         old_tasks, old_notes = [_TASK.created < before, _REMEMBERED], [_NOTE.created < before]
         if not all_tenants:
-            old_tasks.append(_owner(_TASK.tenant, tenant))
-            old_notes.append(_owner(_NOTE.tenant, tenant))
+            old_tasks.append(equals(_TASK.tenant, tenant))
+            old_notes.append(equals(_NOTE.tenant, tenant))
         if failed:
             return self._mark({"forgotten": True}, *old_tasks, ~stats.WORKED), 0
         return self._mark({"forgotten": True}, *old_tasks), self._drop_notes(*old_notes)
 
     def erase_notes(self, owner: Owner) -> int:
         """Delete one user's notes, or with no user all of the tenant's."""
-        of_user = [_owner(_NOTE.end_user, owner.user)] if owner.user else []
-        return self._drop_notes(_owner(_NOTE.tenant, owner.tenant), *of_user)
+        of_user = [equals(_NOTE.end_user, owner.user)] if owner.user else []
+        return self._drop_notes(equals(_NOTE.tenant, owner.tenant), *of_user)
 
     def _mark(self, values: dict[str, Any], *conditions: ColumnElement[bool]) -> int:
         tasks = select(_TASK.sequence).select_from(tables.tasks.outerjoin(tables.feedback))
@@ -187,10 +187,6 @@ def _restate(connection: Connection, tasks: Sequence[int], values: dict[str, Any
     ]:
         connection.execute(insert(tables.feedback), rows)
     stats.add(connection, judged)
-
-
-def _owner(column: ColumnElement[Any], tenant: str | None) -> ColumnElement[bool]:
-    return column == (tenant and storable(tenant))
 
 
 def _feedback(row: Row[Any]) -> Feedback | None:

@@ -93,7 +93,7 @@ def totals_of(first_agent: str, events: Sequence[JournalEvent]) -> list[dict[str
 
 
 def _by_agent(first_agent: str, events: Sequence[JournalEvent]) -> dict[str, _Work]:
-    """What a retry inherited counts for its origin, and a subtask's usage for the subtask."""
+    """Add up each agent's work. What a retry inherited, and subtasks' usage, are left out."""
     work, since, end = _Work(), events[0].at, events[-1].at
     agents = {storable(first_agent): work}
     calls: dict[str, _Calls] = {}
@@ -168,8 +168,10 @@ _UNDECIDED = dict.fromkeys(
 
 
 def rows_of(task: TaskState) -> dict[Table, list[Row]]:
-    """Without the task's sequence, which it gets as it is stored. The holds and calls that a
-    retry inherited have their rows under its origin."""
+    """Return a task's rows by table, without the sequence that it gets as it is stored.
+
+    The holds and calls that a retry inherited have their rows under its origin.
+    """
     holds = [event.hold for event in task.find(Held) if not event.inherited]
     totals = totals_of(task.task.agent.name, task.events)
     return {

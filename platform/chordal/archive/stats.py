@@ -126,7 +126,7 @@ def erase_spending(connection: Connection, tenant: str) -> None:
 
 
 def _chosen(tasks: Sequence[int]) -> dict[str, Any]:
-    """The range keeps PostgreSQL from reading all of `task_totals` for a large batch."""
+    """Return `_change`'s parameters. The range keeps PostgreSQL from reading all totals."""
     return {"sequences": [*tasks], "first": min(tasks), "last": max(tasks)}
 
 
@@ -213,7 +213,7 @@ def _number(value: int) -> ColumnElement[int]:
 
 
 def conditions(filter: Selection) -> Iterator[ColumnElement[bool]]:
-    """On the tasks, for all of a selection but its agent."""
+    """Yield the conditions on `tasks` for each field of a selection except its agent."""
     if filter.tenant is not None:
         yield _TASK.tenant == storable(filter.tenant)
     if filter.user is not None:

@@ -22,7 +22,7 @@ from sqlalchemy import (
 from chordal.archive import schema, stats, tables, text_search
 from chordal.archive.database import Database, storable
 from chordal.archive.rows import Row, rows_of, summary_of, unpack
-from chordal.archive.tables import reserve
+from chordal.archive.tables import equals, reserve
 from chordal.core.conversations import HISTORY_BYTES, ConversationFilter, ConversationKey, weight
 from chordal.core.errors import Unavailable
 from chordal.core.hold import Decision, Hold
@@ -266,7 +266,7 @@ class Archive:
 
 
 def _conversations(connection: Connection, filter: ConversationFilter) -> Iterator[ConversationKey]:
-    """By their latest task before the filter's time. Grouping would read all for each page."""
+    """Yield conversations, by their latest task. GROUP BY would read every task for each page."""
     query = (
         select(_TASK.created, _TASK.conversation, _TASK.tenant, _TASK.end_user)
         .where(_TASK.conversation.is_not(None))
@@ -288,13 +288,13 @@ def _correlated(
 ) -> ColumnElement[bool]:
     return (
         (_TASK[correlation_key] == storable(value))
-        & (_TASK.tenant == (tenant and storable(tenant)))
-        & (_TASK.end_user == (user and storable(user)))
+        & equals(_TASK.tenant, tenant)
+        & equals(_TASK.end_user, user)
     )
 
 
 def _owned(tenant: str | None, user: str | None) -> ColumnElement[bool]:
-    of_tenant = _TASK.tenant == (tenant and storable(tenant))
+    of_tenant = equals(_TASK.tenant, tenant)
     return of_tenant if user is None else of_tenant & (_TASK.end_user == storable(user))
 
 

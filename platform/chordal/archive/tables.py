@@ -7,6 +7,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Connection,
     DateTime,
     Double,
@@ -21,6 +22,8 @@ from sqlalchemy import (
     update,
 )
 from sqlalchemy.dialects.postgresql import JSONB
+
+from chordal.archive.database import storable
 
 metadata = MetaData(
     naming_convention={"pk": "%(table_name)s_pkey", "fk": "%(table_name)s_%(column_0_name)s_fkey"}
@@ -272,9 +275,17 @@ documents = Table(
 )
 
 
+def equals(column: ColumnElement[Any], text: str | None) -> ColumnElement[bool]:
+    """Compare a column with a text as it would be stored. None matches NULL."""
+    return column == (text and storable(text))
+
+
 def reserve(connection: Connection, count: int) -> int:
-    """The first of `count` new sequences. The counter stays locked until the commit, so writers
-    take turns: none stores a task twice, and no sequence appears before a lower one."""
+    """Take `count` new sequences, and return the first.
+
+    The counter stays locked until the commit, so writers take turns: none stores a task twice, and
+    no sequence appears before a lower one.
+    """
     counter = archive.c.sequence
     advance = update(archive).values(sequence=counter + count).returning(counter)
     return int(connection.execute(advance).scalar_one()) - count + 1

@@ -103,7 +103,7 @@ class Collection:
         return [Found(id, score, ranking.why(id), kept[id]) for id, score in best if id in kept]
 
     def near(self, query: str, limit: int, where: Where) -> list[Hit]:
-        """By meaning alone. Each score is a closeness, so it compares across searches."""
+        """Search by meaning alone. Each score is a closeness, so it compares across searches."""
         return self._near(self.vector(query), limit, where)
 
     def around(self, query: str, limit: int, where: Where) -> list[Hit]:

@@ -66,13 +66,15 @@ class Follower(Generic[C]):
         self._lock = Lock()
 
     def behind(self) -> int:
-        """At most how many changes it has yet to hear of."""
+        """Return an upper bound on the changes that the collection has yet to apply."""
         identity, head = self._archive.head()
         return head - (self._position(identity, head) or 0)
 
     def step(self, wait: float = 0) -> bool:
-        """Take in a batch, unless another is at it for longer than `wait`. Returns whether it
-        took in a full one, so that there may be more."""
+        """Apply the next batch of changes, and return whether more may be waiting.
+
+        Does nothing if another thread or process keeps the collection for longer than `wait`.
+        """
         with self._alone(wait) as alone:
             if not alone:
                 return False
@@ -139,7 +141,7 @@ class FollowerThread:
             self._thread.start()
 
     def stop(self) -> bool:
-        """Returns whether it has ended. It may be in the middle of building a large graph."""
+        """Stop the thread, and return whether it has ended. A large graph may keep it busy."""
         self._stopping.set()
         if self._followers:
             self._thread.join(timeout=5)
@@ -213,8 +215,10 @@ class Collections:
         self._passages: dict[tuple[str, str], Passages] = {}
 
     def past(self, patience: float = 0) -> PastTasks:
-        """`patience` is how many seconds it may first spend on catching up. A large backlog is
-        waited for only once, or every search of a server would be slow until it is through."""
+        """Return the past tasks, after catching up with the archive for `patience` seconds at most.
+
+        A large backlog is waited for only once, or it would slow every search of a server.
+        """
         follower = self._task_follower()
         if patience and self._waited and follower.behind() > BATCH:
             return self.index.past

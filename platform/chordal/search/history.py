@@ -64,7 +64,7 @@ class PastTasks:
         self._profiles = backend.collection(PROFILES)
 
     def learn(self, solved: Iterable[Solved]) -> None:
-        """Pass a batch at a time: each capability's profile is rebuilt once for a call."""
+        """Add tasks. Pass a batch, since each call rebuilds their capabilities' profiles."""
         entries = [_entry(task) for task in solved if clip(task.query)]
         replaced = self.tasks.store.payloads(Where(ids=[entry.id for entry in entries]))
         # Only workers that keep up need these vectors, and an archive's worth would fill Redis.
@@ -73,7 +73,7 @@ class PastTasks:
         self.tasks.store.optimize()
 
     def forget(self, task_ids: Iterable[str]) -> None:
-        """Pass at most a few thousand at a time."""
+        """Remove tasks. Pass at most a few thousand at a time."""
         where = Where(ids=[point_id(task_id) for task_id in task_ids])
         forgotten = self.tasks.store.payloads(where)
         # Profiles first, so that a repeat after a crash still finds what it has to undo.
@@ -91,8 +91,11 @@ class PastTasks:
         return self.tasks.search(query, limit, private_to(Owner(tenant, user)))
 
     def advice(self, query: str, tenant: str | None) -> Advice:
-        """Profiles and votes only compare capabilities, and have a winner however far off the
-        whole history is. So they count by how close the nearest solved task really is."""
+        """Score the capabilities by the solved tasks that are near the query.
+
+        Profiles and votes only compare capabilities, and have a winner however far off the whole
+        history is. So they count by how close the nearest solved task really is.
+        """
         tasks = self.tasks.rank(query, _solved_by(tenant))
         closeness = [self.tasks.closeness(reading) for reading in tasks.readings]
         trust = min(1, (max(closeness, default=0) - UNRELATED) / (TWIN - UNRELATED))

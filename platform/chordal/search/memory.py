@@ -143,11 +143,9 @@ class Memory:
 
     def offer(self, call: Call, query: str, limit: int) -> list[Definition]:
         """Add the best capabilities that the call's task may use to those it is offered."""
-        offered, catalog = (
-            TaskState.of(call.journal()).offered,
-            concurrency.run(self._catalog.current()),
-        )
-        if (room := MAX_OFFERED - 1 - len(offered)) < 1:  # The last place is the pager's.
+        offered = TaskState.of(call.journal()).offered
+        catalog = concurrency.run(self._catalog.current())
+        if (room := MAX_OFFERED - 1 - len(offered)) < 1:  # The last place is for `read_result`.
             raise CallError("No more capabilities can be added to this task. Use those it has.")
         matches = self.capabilities(
             catalog,
@@ -170,7 +168,7 @@ class Memory:
         return self._collections.passages(name, tenant_id(tenant) if tenant else "")
 
     def erase_passages(self, erasure: Erasure) -> None:
-        """From this process's index, and from this machine's idle shards."""
+        """Erase a tenant's passages from this process's index and this machine's idle shards."""
         if self._opened:
             self._opened.erase_passages(erasure.tenant_id)
         if (folder := self._settings.home / "index" / "passages").exists():
@@ -188,7 +186,7 @@ class Memory:
     def briefing(
         self, prompt: str, owner: Owner, agent: str, may_call: Callable[[str], bool]
     ) -> str:
-        """What an agent with memory starts with. Empty if nothing is similar."""
+        """Return what an agent with memory starts with. It is empty if nothing is similar."""
         from chordal.search import recall
 
         past, notes = self._collections.past(self._patience), self._collections.notes()
@@ -196,7 +194,7 @@ class Memory:
         return briefing(recall.at_start(past, notes, self._memories, prompt, owner, reader))
 
     def recall(self, call: Call, query: str, limit: int) -> str:
-        """The same, for what a model asks in mid-task."""
+        """Return a briefing on what a model asks about in the middle of a task."""
         from chordal.search.recall import Reader
 
         reader = Reader(TaskState.of(call.journal()).agent.name, call.may_call)
@@ -261,7 +259,7 @@ class Memory:
         all_tenants: bool = False,
     ) -> dict[str, int]:
         """Forget what is older than this. `failed`: only failed tasks."""
-        _check(days=days, tenant=tenant)
+        tenant = _check(days=days, tenant=tenant).tenant
         if tenant and all_tenants:
             raise InvalidInput("Name one tenant or ask for all, not both.")
         before = concurrency.run(self._ledger.now()) - days * 86400
@@ -276,6 +274,7 @@ class Memory:
         if (owner := _check(tenant=tenant, user=user)) == Owner():
             raise InvalidInput("Name a tenant or a user to erase.")
         notes = self._memories.erase_notes(owner)
+        tenant, user = owner
         documents = self._document_table.erase(tenant) if tenant and not user else 0
         self.close()
         erase(self._settings, self._retrieval, owner)

@@ -29,7 +29,7 @@ _BREAKS = re.compile(
 
 
 def clip(text: str, length: int = MAX_CHARACTERS) -> str:
-    """At most the start and the end, where a long request says what it wants."""
+    """Cut a long text down to its start and end, where a request says what it wants."""
     if len(text) > length:
         half = length // 2 - 1
         text = f"{text[:half]}\n{text[-half:]}"
@@ -37,7 +37,7 @@ def clip(text: str, length: int = MAX_CHARACTERS) -> str:
 
 
 def words(text: str) -> str:
-    """With identifiers taken apart: `getUser_id` gives `get User id`."""
+    """Split identifiers into words: `getUser_id` gives `get User id`."""
     return _JOINTS.sub(" ", text)
 
 

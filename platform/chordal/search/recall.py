@@ -76,7 +76,7 @@ def _approaches(archive: Memories, near: Sequence[Precedent]) -> Sequence[Approa
 def on_request(
     past: PastTasks, notes: Collection, archive: Memories, query: str, owner: Owner, limit: int
 ) -> list[Recollection]:
-    """By words as well as meaning, since a query may be a name or a number."""
+    """Search by words as well as meaning, since a query may be a name or a number."""
     noted = [each.payload["id"] for each in notes.search(query, limit, _notes_for(owner))]
     tasks = [e.payload["task_id"] for e in past.similar(query, owner.tenant, limit, owner.user)]
     return [*_load(archive.notes, owner, noted), *_load(archive.experiences, owner, tasks)]
