@@ -1,6 +1,7 @@
 """The engine's coroutines, for tests that have no event loop."""
 
 import inspect
+from functools import cache
 
 from chordal import concurrency
 
@@ -35,11 +36,15 @@ class Blocking:
 
 
 def _wrapped(value):
-    kinds = type(value).__mro__
-    is_service = any(kind.__module__.startswith(_SERVICES) for kind in kinds) and any(
+    return Blocking(value) if _is_service(type(value)) else value
+
+
+@cache
+def _is_service(cls):
+    kinds = cls.__mro__
+    return any(kind.__module__.startswith(_SERVICES) for kind in kinds) and any(
         inspect.iscoroutinefunction(member) for kind in kinds for member in vars(kind).values()
     )
-    return Blocking(value) if is_service else value
 
 
 def stores_of(client):
