@@ -11,7 +11,7 @@ import redis
 
 from chordal import Settings, Unavailable
 from chordal_workers.embedded import head_start, join
-from chordal_workers.embedded.keeper import service
+from chordal_workers.embedded.keeper import redis_service
 from chordal_workers.redis_server import bundled, installed
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import call
@@ -119,11 +119,11 @@ def test_a_project_keeps_the_redis_that_it_began_with(tmp_path, monkeypatch):
         program.write_text(f"#!/bin/sh\necho Redis server v={version}")
         program.chmod(0o700)
         monkeypatch.setenv("PATH", str(program.parent))
-        service(tmp_path / name)
+        redis_service(tmp_path / name)
         program.unlink()
         monkeypatch.setenv("PATH", str(Path(bundled()).parent))
         return tmp_path / name
 
-    service(begin("too old", "6.0.16"))
+    redis_service(begin("too old", "6.0.16"))
     with pytest.raises(Unavailable, match="new/bin/redis-server, which is gone"):
-        service(begin("new", "8.0.2"))
+        redis_service(begin("new", "8.0.2"))

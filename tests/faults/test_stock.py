@@ -8,6 +8,7 @@ from kombu import Connection
 from kombu.transport.redis import QoS, Transport
 
 from chordal.ledger.connection import Link
+from chordal.ledger.lease import Lease
 from chordal.ledger.queues import Delivery
 from chordal.ledger.timers import Timers
 from support.blocking import Blocking
@@ -41,7 +42,7 @@ def test_kombu_loses_a_message_that_the_intake_keeps(redis_server, raw, monkeypa
     link = Blocking(Link)(redis_server.url)
     assert Blocking(Delivery)(link, "killed").take("work", 1).messages == [(message, None)]
     raw.zadd("chordal:due", {"taken|work|killed": 0}, xx=True)  # Its lease runs out.
-    Blocking(Delivery)(link, "survivor").renew([])
+    Blocking(Lease)(link, "survivor").renew([])
     assert not [*Blocking(Timers)(link).sweep()]
     link.close()
     assert raw.lrange("work", 0, -1) == [message]

@@ -18,7 +18,7 @@ import psutil
 
 from chordal import concurrency
 from chordal.core.errors import Unavailable
-from chordal.ledger.queues import Delivery
+from chordal.ledger.lease import Lease
 
 if TYPE_CHECKING:
     from chordal.config.settings import Settings
@@ -51,13 +51,13 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # A draining worker still needs its lease.
         signal.signal(number, signal.SIG_IGN)
     url, prefix, worker, queues, pid = json.loads(sys.stdin.readline())
-    delivery = Delivery.connect(url, prefix, worker)
+    lease = Lease.connect(url, prefix, worker)
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         while os.getppid() == pid:
             if parent.status() != psutil.STATUS_STOPPED:
                 with suppress(Unavailable):
-                    concurrency.run(delivery.renew(queues))
+                    concurrency.run(lease.renew(queues))
             if select.select([sys.stdin], [], [], INTERVAL)[0]:
                 return
 

@@ -172,7 +172,7 @@ class Intake:
                 await self._delivery.resend(self.queue, [message], delay=1)
 
     async def _acknowledge(self, delay: float = 0) -> None:
-        """In batches, so that acknowledging costs no flush for each message."""
+        """Acknowledge the handled messages together, so that they share one flush."""
         await asyncio.sleep(delay)
         async with self._list_lock:
             handled, self._handled = self._handled, []

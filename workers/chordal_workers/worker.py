@@ -17,6 +17,7 @@ from chordal.concurrency import in_thread
 from chordal.config.project import Project
 from chordal.config.redaction import find_secrets, screen_logs
 from chordal.config.settings import Settings
+from chordal.core import journal
 from chordal.core.catalog import Search
 from chordal.core.errors import InvalidInput
 from chordal.core.model import Models
@@ -53,6 +54,7 @@ from chordal.engine.unserved_pools import UnservedPools
 from chordal.ledger import celery_messages
 from chordal.ledger.queues import Delivery
 from chordal.ledger.rate_limiter import gates_of
+from chordal.ledger.records import Grant
 from chordal.operations import erasure, pauses, schedules
 from chordal.operations.erasure import ErasureFollower
 from chordal.plugin import Setup
@@ -112,13 +114,12 @@ class Worker:
         self.running = RunningSteps(ledger, self.jobs.release)
         if self.settings.log_format == "json":
             logs.use_json()
-        self.outages = ledger.outages
         self.background = Background(self.stores.due)
 
-        self.replays = Replays(self.stores, UserCode(self.settings, self.project))
         concurrency.run(self.rollback_guard.check())
         concurrency.run(self.publisher.project(self.project))
         self.code = code = UserCode(self.settings, self.project)
+        self.replays = Replays(self.stores, code)
         self.masks = Masks(self.stores, code)
         self.stores.withhold = self.masks.withhold
         self.holds = HoldOpener(self.stores, self.project.config.policy, code)
@@ -143,12 +144,12 @@ class Worker:
         delivery = ledger.delivery()
         delivery.on_catalog = self.stores.catalog.note_version
         heartbeat = Heartbeat(self.settings, ledger.worker, queues)
-        self._at_exit(delivery.leave)
+        self._at_exit(ledger.lease.end)
         self.cleanup.callback(heartbeat.stop)
-        await delivery.renew(queues)
+        await ledger.lease.renew(queues)
         heartbeat.keep_alive()
         background.every(1, lambda: in_thread(heartbeat.keep_alive))
-        self._at_exit(await start_background_jobs(self, delivery, queues))
+        self._at_exit(await _start_background_jobs(self, delivery, queues))
         ledger.set_patience(math.inf)
         self.intakes = {
             name: Intake(name, limit, delivery, self.jobs, background) for name in queues
@@ -188,7 +189,7 @@ class Worker:
         gateway.warm()
         self._at_exit(gateway.close)
         search = cache(lambda: self.telemetry.search(self.memory.index()))
-        self.turns = turns_of(self, self.telemetry.models(gateway), search)
+        self.turns = _agent_loop(self, self.telemetry.models(gateway), search)
 
     def _serve_calls(self, pools: Sequence[str]) -> None:
         setup = Setup(self.settings, self.project)
@@ -202,6 +203,10 @@ class Worker:
         self.background.every(1, erasures.catch_up, idle=4)
         concurrency.run(self.publisher.capabilities(setup, pools))
         self.calls = Calls(self.stores, self.running, setup, self.rollback_guard, self.replays)
+
+    def take_step(self, task_id: str, step: str, grant: Grant | None) -> Awaitable[None]:
+        """Run a turn or a call. Without a `grant` it is claimed first."""
+        return (self.calls if journal.is_call(step) else self.turns).take(task_id, step, grant)
 
     def stop_taking(self) -> None:
         for intake in self.intakes.values():
@@ -219,11 +224,11 @@ class Worker:
         self.cleanup.close()
 
 
-def turns_of(worker: "Worker", models: Models, search: Callable[[], Search]) -> AgentLoop:
+def _agent_loop(worker: Worker, models: Models, search: Callable[[], Search]) -> AgentLoop:
     stores, config = worker.stores, worker.project.config
     code = worker.code
     model_choice = ModelChoice(
-        models, config.models, worker.settings, worker.outages, stores.ledger.secrets
+        models, config.models, worker.settings, stores.ledger.outages, stores.ledger.secrets
     )
     budgets = Budgets(config.policy, worker.memory.stats)
     limited = LimitedModels(models, stores, gates_of(config.models), budgets)
@@ -254,8 +259,8 @@ def turns_of(worker: "Worker", models: Models, search: Callable[[], Search]) -> 
     )
 
 
-async def start_background_jobs(
-    worker: "Worker", delivery: Delivery, queues: Sequence[str]
+async def _start_background_jobs(
+    worker: Worker, delivery: Delivery, queues: Sequence[str]
 ) -> Callable[[], Awaitable[None]]:
     """Returns what is left to do once the worker has stopped taking work."""
     stores, background, policy = worker.stores, worker.background, worker.project.config.policy
@@ -310,7 +315,7 @@ async def start_background_jobs(
     background.every(1, strays.look)
     background.every(1, worker.publisher.restore)
     if celery_messages.TASKS in queues:
-        background.every(0.5, worker.outages.wake, idle=2)
+        background.every(0.5, stores.ledger.outages.wake, idle=2)
     if any(name.startswith(celery_messages.CAPABILITIES) for name in queues):
         background.every(2, stores.replicas.look, idle=5)
     if celery_messages.APPROVALS in queues:

@@ -31,6 +31,7 @@ RUN, TURN, CALL, HOLD, DELIVER = (
 )
 RUN_PLAN = "chordal.run_plan"
 SUBMISSIONS = (RUN, RUN_PLAN)
+STEPS = (TURN, CALL, HOLD)
 NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
 
 _SENDER, _sent = token_hex(6), count()
@@ -51,7 +52,7 @@ class Submission:
 
 
 def read_submission(message: bytes) -> Submission | None:
-    """None for any other message."""
+    """Return None if the message is not a submission."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):  # Anyone may have sent it.
         envelope = from_json(message)
         if (headers := envelope["headers"])["task"] in SUBMISSIONS:
@@ -68,8 +69,10 @@ def read_submission(message: bytes) -> Submission | None:
 
 
 def placement(message: bytes) -> dict[str, Any]:
-    """Whose turn a message that is no step waits for: a submission's `tenant` and `priority`, or
-    the `task` that it serves. Nothing for any other."""
+    """Return what decides the lane of a message that is not a turn or a call.
+
+    That is a submission's `tenant` and `priority`, or the `task` of a hold or a delivery.
+    """
     with suppress(ValueError, LookupError, TypeError, AttributeError):  # Anyone may have sent it.
         envelope = from_json(message)
         if (name := envelope["headers"]["task"]) in (HOLD, DELIVER):

@@ -39,6 +39,11 @@ class Full(Unavailable):
     """Redis has reached `maxmemory`."""
 
 
+def parse_time(reply: Sequence[bytes]) -> float:
+    """Return the reply to TIME in seconds."""
+    return int(reply[0]) + int(reply[1]) / 1e6
+
+
 def _tls(url: RedisUrl) -> ssl.SSLContext:
     """From the options that redis-py and Celery read in a URL."""
     option, context = url.options.get, ssl.create_default_context()
@@ -302,7 +307,8 @@ class Link:
             replies = await connection.exchange(commands)
             for position, reply in enumerate(replies):
                 if isinstance(reply, hiredis.ReplyError):
-                    replies[position] = await self._mend(connection, commands[position], str(reply))
+                    command = commands[position]
+                    replies[position] = await self._handle_error(connection, command, str(reply))
         except BaseException as error:
             if broken := isinstance(error, OSError):
                 self.breaks += 1
@@ -317,8 +323,7 @@ class Link:
 
     async def now(self) -> float:
         """Redis's time, which is the only one that decides when anything is due or has expired."""
-        seconds, microseconds = await self("TIME")
-        return int(seconds) + int(microseconds) / 1e6
+        return parse_time(await self("TIME"))
 
     async def refusals(self, commands: Sequence[Command]) -> list[tuple[Command, str]]:
         """Those of the commands that the server lacks, or that this user may not run."""
@@ -405,7 +410,8 @@ class Link:
             self._states[loop] = _LoopState(_Subscriber(self), topology)
         return self._states[loop]
 
-    async def _mend(self, connection: Connection, command: Command, error: str) -> Any:
+    async def _handle_error(self, connection: Connection, command: Command, error: str) -> Any:
+        """Load a script that Redis lacks and return its reply, or raise what the error means."""
         if error.startswith("NOSCRIPT"):
             text = scripts.sources[command[1]]
             (reply,) = await connection.exchange([("EVAL", text, *command[2:])])

@@ -17,7 +17,7 @@ from chordal.core.hold import Hold
 from chordal.core.journal import FORMAT
 from chordal.core.task import Scope
 from chordal.ledger import upgrade
-from chordal.ledger.connection import Link
+from chordal.ledger.connection import Link, parse_time
 from chordal.ledger.records import Claim, Route, closing
 from chordal.ledger.scripts import ALLOW_OOM, Command
 from chordal.ledger.topology import NEEDS_HASH_TAG
@@ -40,8 +40,12 @@ def primary_id(link: Link, info: dict[str, str]) -> str:
     return info.get("master_replid") or f"after {link.breaks} breaks"
 
 
+def was_replica(info: dict[str, str]) -> bool:
+    return bool(info.get("master_replid2", "").strip("0"))
+
+
 def _is_primary(info: dict[str, str]) -> bool:
-    """A server that doesn't say is taken for one. A replica would refuse our writes."""
+    """A server that hides its role counts as a primary. A replica would refuse our writes."""
     return info.get("role", "master") == "master"
 
 
@@ -79,7 +83,7 @@ class Health:
         return 0 < int(memory.get("maxmemory", 0)) <= used
 
     async def check_server(self) -> list[str]:
-        """Raises if the server would lose or break the ledger. Returns lesser worries."""
+        """Raise if the server would lose or break the ledger, and return warnings about it."""
         name = f"Redis at {self.address}"
         try:
             info = await server_info(self._link)
@@ -100,7 +104,7 @@ class Health:
                 "unfinished tasks or their results. Set maxmemory-policy to noeviction."
             )
         await self._check_rights(has_replicas="state=online" in str(info))
-        if (found := int(await self._settled(self._link.keys.format, str(FORMAT)))) > FORMAT:
+        if (found := int(await self._set_once(self._link.keys.format, str(FORMAT)))) > FORMAT:
             raise InvalidInput(
                 f"{name} holds a ledger of format {found}. Upgrade Chordal to read it."
             )
@@ -108,19 +112,21 @@ class Health:
         if found < FORMAT:
             await upgrade.from_format_1(self._link)
             await self._link.force("SET", self._link.keys.format, str(FORMAT))
-        worries = []
+        warnings = []
         if not policy:
-            worries.append(f"{name} hides its maxmemory-policy. Make sure that it is noeviction.")
+            warnings.append(f"{name} hides its maxmemory-policy. Make sure that it is noeviction.")
         if setting := await unflushed(self._link, info):
-            worries.append(
+            warnings.append(
                 f"{name} has {setting}, so it can forget tasks when it or its machine stops. "
                 "For real work, set appendonly yes and appendfsync always."
             )
-        return worries
+        return warnings
 
     async def _check_rights(self, has_replicas: bool) -> None:
-        """A script that may not run one of its commands would stop half-way, and Celery would
-        reconnect for ever. So try a command of each kind, where it changes nothing."""
+        """Try a command of each kind, where it changes nothing, and raise if one is refused.
+
+        Without a right, a script would stop half-way, and Celery would reconnect for ever.
+        """
         keys, link = self._link.keys, self._link
         missing, fanout = keys.slot, f"{keys.prefix}/{link.database}."
         lists = f"{keys.queue}chordal.missing", f"{keys.prefix}_kombu.missing"
@@ -148,16 +154,16 @@ class Health:
         return bool(await self._link("EXISTS", self._link.keys.archive))
 
     async def check_archive(self, identity: str) -> None:
-        """Finished tasks go to whichever worker's archive is first, so all must have the same."""
-        if await self._settled(self._link.keys.archive, identity) != identity:
+        """Raise if the ledger belongs to another archive. Any worker may archive any task."""
+        if await self._set_once(self._link.keys.archive, identity) != identity:
             raise InvalidInput(
                 f"Redis at {self.address} belongs to another archive. Give every worker the "
                 "same CHORDAL_DATABASE_URL (or, with SQLite, the same CHORDAL_HOME). To change the "
                 f"archive on purpose, delete the Redis key {self._link.keys.archive}."
             )
 
-    async def _settled(self, key: str, value: str) -> str:
-        """The key's value, which is this one unless it had another."""
+    async def _set_once(self, key: str, value: str) -> str:
+        """Set the key unless it has a value, and return the value that it has now."""
         stored = await self._link.force("SET", key, value, "NX", "GET")
         return stored.decode() if stored else value
 
@@ -208,7 +214,7 @@ class Replicas:
             await self.look()
 
     async def _copied(self, primary: str) -> bool:
-        """False if another server has taken over, which may lack the write."""
+        """Wait for a replica to have the write. Returns False if another server has taken over."""
         while True:
             info, _, acknowledged = await self._link.pipeline(_INFO, *self._wait(), blocks=True)
             facts = parse_info(info)
@@ -222,7 +228,10 @@ class Replicas:
         return self._mark, ("WAIT", wanted, WAIT_MS)
 
     async def _still_leads(self, primary: str, copies: int) -> bool:
-        """A replica that lacks a write may lack it because Sentinel has just promoted it."""
+        """Return whether this server is still the primary.
+
+        A replica may lack a write because Sentinel has just promoted that replica.
+        """
         if not self._link.topology.may_be_deposed(copies):
             return True
         await self._link.topology.verify()
@@ -302,8 +311,7 @@ class Rollbacks:
             id=info.get("run_id") or info.get("master_replid", ""),
             now=now,
             started=int(now) - int(info.get("uptime_in_seconds", 0)),
-            promoted=bool(info.get("master_replid2", "").strip("0"))
-            or info.get("cluster_enabled") == "1",
+            promoted=was_replica(info) or info.get("cluster_enabled") == "1",
             from_snapshot=rewritten or bool(await unflushed(self._link, info)),
         )
 
@@ -338,8 +346,8 @@ class Rollbacks:
     async def watermark_is_due(self, seconds: float) -> bool:
         """Whether there are tasks, and no worker has advanced the watermark for this long."""
         looks = ("EXISTS", self._keys.live), ("HGET", self._keys.pulse, "watermark"), ("TIME",)
-        tasks, watermark, (now, micros) = await self._link.pipeline(*looks)
-        return bool(tasks) and int(now) + int(micros) / 10**6 - float(watermark or 0) >= seconds
+        tasks, watermark, now = await self._link.pipeline(*looks)
+        return bool(tasks) and parse_time(now) - float(watermark or 0) >= seconds
 
     async def advance_watermark(self, archived: float) -> float | None:
         """Returns the new watermark, or None if the ledger's is behind the archive's."""

@@ -4,18 +4,13 @@ An attribute is a whole key, or the start of one: `keys.due`, `keys.task + task_
 the same names: `keys.due`, `keys.task .. id`.
 """
 
-from typing import Literal
+import json
 
-from pydantic_core import to_json
-
-from chordal.core.reports import CorrelationKey
 from chordal.core.urls import has_hash_tag
-
-LiveCorrelationKey = Literal[CorrelationKey, "plan_key", "origin"]
-"""A plan's key ties tasks together only while they are in the ledger."""
 
 PRIORITIES = ("", "\x06\x163", "\x06\x166", "\x06\x169")
 """What kombu appends to a queue's name for each band of priorities, highest first."""
+_compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Keys:
@@ -174,14 +169,12 @@ class Keys:
         """Never set. A cluster routes scripts by it, and since it is missing, refuses them whole
         while the slot moves. With a key that exists, one would stop half-way."""
 
-    def bond(
-        self, tenant: str | None, bond: LiveCorrelationKey, value: str, user: str | None = None
-    ) -> str:
+    def bond(self, tenant: str | None, bond: str, value: str, user: str | None = None) -> str:
         """List of the unarchived tasks that have this value for a correlation key, such as one
         conversation's. In Redis and in the scripts, such a list is called a bond."""
         # Each user has their own conversations and keys, but a plan's key is the tenant's.
         whose = [user] if user and bond != "plan_key" else []
-        return self.bonds + to_json([tenant, bond, value, *whose]).decode()
+        return self.bonds + _compact_json([tenant, bond, value, *whose])
 
     def bands(self, queue: str) -> list[str]:
         """A queue's lists, highest priority first."""

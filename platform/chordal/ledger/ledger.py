@@ -37,7 +37,7 @@ from chordal.ledger.catalog import CatalogStore
 from chordal.ledger.connection import Link
 from chordal.ledger.erasure import Eraser
 from chordal.ledger.failover import Health, Replicas, Rollbacks
-from chordal.ledger.keys import LiveCorrelationKey
+from chordal.ledger.lease import Lease
 from chordal.ledger.notices import Notices
 from chordal.ledger.outages import Outages
 from chordal.ledger.pauses import Pauses
@@ -46,11 +46,12 @@ from chordal.ledger.primary import Primary
 from chordal.ledger.queries import Queries
 from chordal.ledger.queues import Delivery, Queues
 from chordal.ledger.rate_limiter import RateLimiter
-from chordal.ledger.recent_tasks import Recent
+from chordal.ledger.recent_tasks import RecentTasks
 from chordal.ledger.records import (
     REVOKED_SECONDS,
     Claim,
     Grant,
+    LiveCorrelationKey,
     Revoked,
     Route,
     Status,
@@ -97,18 +98,19 @@ class Ledger:
         self.timetable = Timetable(link)
         self.vectors = Vectors(link)
         self.worker = token_hex(6)
+        self.lease = Lease(link, self.worker)
         self._secrets = Secrets()
         self.notifies = False
         """Whether the project has receivers of notifications."""
         self.turn_ms = int(turn_seconds * 1000)
         self._keep_seconds = keep_seconds
         self._claims = count()
-        self._recent = Recent()
+        self._recent = RecentTasks()
         self._call_results = Batcher(self._finish_calls)
 
     @classmethod
     def connect(cls, settings: Settings, patience: float = 0, turn_seconds: float = 900) -> Self:
-        """It connects on first use. `patience` is how many seconds of an outage to sit out."""
+        """Make a ledger that connects on first use, and waits out `patience` s of an outage."""
         link = Link(settings.redis_url or "redis://unset.invalid", patience, settings.redis_prefix)
         return cls(link, turn_seconds, settings.result_seconds)
 
@@ -122,7 +124,7 @@ class Ledger:
         self._secrets = secrets
 
     def _claimed_scope(self, stored: bytes) -> Scope:
-        """From here on, all that the step writes or logs is screened for its task's secrets."""
+        """Load a claimed step's scope, and redact its task's secrets from here on."""
         scope = Scope.load(stored)
         of_step.set(self._secrets.with_task(scope.secrets) if scope.secrets else None)
         return scope
@@ -146,7 +148,7 @@ class Ledger:
         return Delivery(self._link, self.worker, self.turn_ms)
 
     def outbox_as(self, kind: type[Outbox]) -> Outbox:
-        """The outbox, through a subclass that watches it."""
+        """Return the outbox as a subclass, such as one that reports to telemetry."""
         return kind(self._link)
 
     async def submit(self, task: Task, scope: Scope, started: Status, message: bytes) -> None:
@@ -251,9 +253,8 @@ class Ledger:
         if not (grant := grant or await self._claim(task_id, step, self._token())):
             return None
         scope, marked, call = grant.stored
-        return Claim(self._claimed_scope(scope), step, grant.token, _decoded(marked)), load_call(
-            call
-        )
+        claim = Claim(self._claimed_scope(scope), step, grant.token, _decoded(marked))
+        return claim, load_call(call)
 
     async def _claim(self, task_id: str, step: str, token: str) -> Grant | None:
         stored = await self._link.run(
@@ -381,8 +382,10 @@ class Ledger:
         new_marks: Marks | None = None,
         shorter: Callable[[], Awaitable[JournalEvent]] | None = None,
     ) -> bool:
-        """With a token, it is refused unless that is of the step's latest claim. `shorter` gives
-        the event to record instead if the journal has no room for this one."""
+        """Record a call's result. Returns False if `token` is not of the step's latest claim.
+
+        `shorter` gives the event to record instead if the journal has no room for this one.
+        """
         row = {"id": task_id, "name": result.step, "token": token, "marks": _encoded(new_marks)}
 
         def record(event: JournalEvent, can_cut: bool) -> Awaitable[int]:

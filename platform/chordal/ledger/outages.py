@@ -55,7 +55,7 @@ class Outages:
         self._answered: set[str] = set()
 
     def is_failing(self, model: str) -> bool:
-        """As far as this worker has heard. It doesn't ask Redis."""
+        """Return whether this worker has heard that the model fails. It doesn't ask Redis."""
         return model in self._failing
 
     def has_answered(self, server: str) -> bool:

@@ -17,9 +17,8 @@ from chordal.core.hold import Decision, Hold
 from chordal.core.task import Scope, Task
 from chordal.core.task_state import TaskState
 from chordal.ledger.connection import Link, Listener
-from chordal.ledger.keys import LiveCorrelationKey
-from chordal.ledger.recent_tasks import LARGE_BYTES, SMALL_BYTES, Recent
-from chordal.ledger.records import decode
+from chordal.ledger.recent_tasks import LARGE_BYTES, SMALL_BYTES, RecentTasks
+from chordal.ledger.records import LiveCorrelationKey, decode
 from chordal.migration import load_call
 
 PAGE = 200
@@ -54,7 +53,7 @@ class QueuedCall(NamedTuple):
 class Queries:
     def __init__(self, link: Link) -> None:
         self._link, self._keys = link, link.keys
-        self._large: WeakKeyDictionary[Loop, tuple[asyncio.Lock, Recent]] = WeakKeyDictionary()
+        self._large: WeakKeyDictionary[Loop, tuple[asyncio.Lock, RecentTasks]] = WeakKeyDictionary()
 
     async def knows(self, task_id: str) -> bool:
         """Whether the task was admitted. This holds for a while after it was archived."""
@@ -106,7 +105,7 @@ class Queries:
         return await self._progress(task_id, await self._link.run("read", id=task_id, most=most))
 
     async def again(self, task_id: str) -> TaskState | None:
-        """`task`, for one that this process reads again and again. It reads only what is new."""
+        """Like `task`, but cache the journal, and from then on read only its new entries."""
         return await self._progress(task_id, None)
 
     async def _progress(self, task_id: str, entries: list[bytes] | None) -> TaskState | None:
@@ -118,7 +117,7 @@ class Queries:
         if entries is not None:
             return TaskState.of(decode(entries)) if entries else None
         lock, recent = self._large.setdefault(
-            asyncio.get_running_loop(), (asyncio.Lock(), Recent())
+            asyncio.get_running_loop(), (asyncio.Lock(), RecentTasks())
         )
         async with lock:
             for start in (recent.resume_at(task_id), 0):

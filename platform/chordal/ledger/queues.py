@@ -1,4 +1,4 @@
-"""Queues, workers' leases, and the lines in which steps are set aside.
+"""Taking messages from queues, and the lines in which steps are set aside.
 
 `Ledger.requeue` puts a step in lines, and `release` in prelude.lua takes it out. The step's message
 waits in the due set, so a step that nothing releases still runs when its delay is over.
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Self
 
 from chordal.ledger import celery_messages
 from chordal.ledger.connection import Link
-from chordal.ledger.failover import primary_id, server_info
+from chordal.ledger.failover import primary_id, server_info, was_replica
+from chordal.ledger.lease import LEASE_MS
 from chordal.ledger.records import Grant
 
 
@@ -26,7 +27,6 @@ async def length(link: Link, line: str) -> int:
     return int(await link("ZCARD", link.keys.line + line))
 
 
-LEASE_MS = 6000
 RENEW_SECONDS = 2
 """How old the lease on a worker's lists may be before a take renews it."""
 SORT_FIRST = 32
@@ -69,7 +69,7 @@ class Delivery:
 
     @classmethod
     def connect(cls, url: str, prefix: str, worker: str) -> Self:
-        """With a connection of its own, which waits out no outage."""
+        """Use a connection of its own, which doesn't wait out an outage."""
         return cls(Link(url, prefix=prefix), worker)
 
     @property
@@ -96,7 +96,7 @@ class Delivery:
     async def _take(
         self, queue: str, room: int, wait: float, sort_first: int | None
     ) -> Batch | None:
-        """None if it has only sorted."""
+        """Run the script once. Returns None if it only sorted messages into tenants' lanes."""
         batch, now = f"{self._worker}-t{next(self._batches)}", time.monotonic()
         age = now - self._renewed.get(queue, -LEASE_MS)
         renew = age > RENEW_SECONDS
@@ -151,22 +151,8 @@ class Delivery:
 
     async def lineage(self) -> Lineage:
         info = await server_info(self._link)
-        promoted = bool(info.get("master_replid2", "").strip("0"))
-        whole = "master_replid" in info and not promoted and info.get("aof_enabled") == "1"
+        whole = "master_replid" in info and not was_replica(info) and info.get("aof_enabled") == "1"
         return Lineage(primary_id(self._link, info), not whole)
-
-    async def renew(self, queues: Sequence[str]) -> None:
-        renewed = await self._link.pipeline(
-            ("PEXPIRE", self._keys.worker + self._worker, LEASE_MS),
-            ("PEXPIRE", self._keys.heartbeat, LEASE_MS // 2),
-        )
-        if not all(renewed):
-            await self._link.run("renew", worker=self._worker, queues=" ".join(queues))
-
-    async def leave(self) -> None:
-        await self._link.pipeline(
-            ("DEL", self._keys.worker + self._worker), ("ZREM", self._keys.workers, self._worker)
-        )
 
 
 class Queues:

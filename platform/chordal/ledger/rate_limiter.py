@@ -39,7 +39,7 @@ class Gate(NamedTuple):
 
 
 def gates_of(models: Mapping[str, ModelSettings]) -> dict[str, Gate]:
-    """Of the models that have limits."""
+    """Return a gate for each model that has limits."""
     gates = {}
     for name, model in models.items():
         if model.rpm or model.tpm or model.concurrency:

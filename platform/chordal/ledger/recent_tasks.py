@@ -10,7 +10,7 @@ from chordal.core.task_state import TaskState
 from chordal.ledger.records import decode
 
 SMALL_BYTES, LARGE_BYTES = 2**13, 2**20
-"""Past these, a journal is kept: one that is read often, and any."""
+"""A journal is cached if it is larger than the first and read often, or larger than the second."""
 MAX_BYTES = 48 * 2**20
 """Room for the largest journal."""
 EVENT_BYTES = 1000
@@ -24,7 +24,7 @@ class _Known(NamedTuple):
     size: int
 
 
-class Recent:
+class RecentTasks:
     def __init__(self) -> None:
         self._tasks: dict[str, _Known] = {}
         self._size = 0

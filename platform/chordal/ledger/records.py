@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import DecodeError, Raw, Struct, json
 from pydantic_core import from_json, to_json
@@ -12,10 +12,13 @@ from chordal.core.call import CallSpec
 from chordal.core.events import JournalEvent
 from chordal.core.hold import Hold
 from chordal.core.quotas import Budget
+from chordal.core.reports import CorrelationKey
 from chordal.core.task import Scope
 from chordal.migration import load_event
 
 REVOKED_SECONDS = 30 * 24 * 3600
+LiveCorrelationKey = Literal[CorrelationKey, "plan_key", "origin"]
+"""A plan's key ties tasks together only while they are in the ledger."""
 
 _ENTRIES: json.Decoder[Any] = json.Decoder(list[list[float | tuple[str, str, Raw]]])
 """An entry is its time, and then the type, step and data of each event."""

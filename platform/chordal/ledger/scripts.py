@@ -18,7 +18,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from hashlib import sha1
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from chordal.ledger.keys import Keys
@@ -108,7 +108,7 @@ def script(name: str, prefix: str = "") -> Script:
 
 
 def _read(name: str) -> str:
-    return (files("chordal.ledger") / "lua" / f"{name}.lua").read_text()
+    return (Path(__file__).with_name("lua") / f"{name}.lua").read_text()
 
 
 def _words(lua: str) -> set[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from chordal.core.record import Record
 from chordal.core.task_state import TaskState
-from chordal.ledger.connection import Link
+from chordal.ledger.connection import Link, parse_time
 from chordal.ledger.records import decode
 
 CLOCK_SECONDS = 5
@@ -142,10 +142,10 @@ class Timetable:
 
     async def read(self, name: str) -> tuple[Slot | None, float]:
         """Return a schedule's slot, and the time on Redis's clock."""
-        stored, (seconds, micros) = await self._link.pipeline(
+        stored, now = await self._link.pipeline(
             ("HGET", self._keys.timetable, f"{KIND}|{name}"), ("TIME",)
         )
-        return Slot.load(stored) if stored else None, int(seconds) + int(micros) / 1e6
+        return Slot.load(stored) if stored else None, parse_time(now)
 
     async def move(self, name: str, seen: Slot | None, slot: Slot | None, look: float = 0) -> None:
         """Replace or remove a slot and its entry, unless another worker has since it was seen."""

@@ -5,7 +5,7 @@ from chordal.ledger.connection import Link
 
 
 async def from_format_1(link: Link) -> None:
-    """It had no index of a tenant's tasks, and turns waited for a rate limit in a plain list."""
+    """Index each tenant's tasks, and queue the turns that waited in a rate limit's list."""
     keys = link.keys
     async for page in link.pages("ZSCAN", keys.live):
         ids = [id.decode() for id in page[::2]]

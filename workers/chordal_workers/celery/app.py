@@ -1,4 +1,4 @@
-"""The Celery app, and how a Celery worker comes to carry a Chordal one."""
+"""The Celery app, and the boot steps that start a Chordal worker inside a Celery worker."""
 
 import atexit
 import gc
@@ -36,7 +36,8 @@ logger = logging.getLogger(__name__)
 def create_app(settings: Settings) -> Celery:
     transport.install()
     redis = celery_settings(settings)
-    # `python -m` and `celery -A` put it there, where a model's file could stand in for a library.
+    # `python -m` and `celery -A` put the working folder on the path. A file that a model wrote
+    # there could then replace a library.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
     app = isolation.IsolatedApp("chordal", fixups=[])
     app.conf.update(
@@ -64,12 +65,12 @@ def create_app(settings: Settings) -> Celery:
     app.loader.override_backends = dict.fromkeys(("redis", "rediss"), BACKEND)
     worker = Worker(settings)
     tasks.register(app, worker)
-    _carry(app, worker)
+    _add_boot_steps(app, worker)
     return app
 
 
-def _carry(app: Celery, worker: Worker) -> None:
-    class Chordal(bootsteps.Step):
+def _add_boot_steps(app: Celery, worker: Worker) -> None:
+    class StartWorker(bootsteps.Step):
         def __init__(self, parent: Any, **options: Any) -> None:
             super().__init__(parent, **options)
             parent.pool_cls = Pool  # Whatever --pool says: the others can't abandon a step.
@@ -81,7 +82,7 @@ def _carry(app: Celery, worker: Worker) -> None:
                 worker.start(list(app.amqp.queues.consume_from), parent.concurrency)
             except ChordalError as error:
                 worker.cleanup.close()
-                sys.exit(f"Error: {error}")
+                raise SystemExit(f"Error: {error}") from error
             assert isinstance(parent._conninfo.transport, transport.Transport)
             transport.Channel.worker = worker
             primary.share(worker.stores.ledger.primary, app.conf.broker_transport_options)
@@ -92,24 +93,24 @@ def _carry(app: Celery, worker: Worker) -> None:
             signals.worker_shutdown.connect(lambda **_: worker.close(), weak=False)
             signals.worker_ready.connect(_announce, weak=False)
 
-    class Introduce(bootsteps.StartStopStep):
+    class AttachConsumer(bootsteps.StartStopStep):
         def __init__(self, parent: Any, **options: Any) -> None:
             super().__init__(parent, **options)
             worker.consumer = worker.task_events.consumer = parent
-            self._bell, ring = os.pipe()
-            signals.worker_shutting_down.connect(lambda **_: os.write(ring, b"."), weak=False)
+            self._wakeup, write_end = os.pipe()
+            signals.worker_shutting_down.connect(lambda **_: os.write(write_end, b"."), weak=False)
 
         def register_with_event_loop(self, _consumer: Any, hub: Any) -> None:
             """Celery would otherwise notice SIGTERM only when its poll times out."""
-            hub.add_reader(self._bell, os.read, self._bell, 1)
+            hub.add_reader(self._wakeup, os.read, self._wakeup, 1)
 
     def _announce(**_: Any) -> None:
         gc.freeze()  # Or each full collection would stop every step to walk the imported modules.
         gc.set_threshold(10_000)  # A step's objects are freed by their counts well before this.
         logger.info("The worker for %s is ready.", ", ".join(worker.intakes))
 
-    app.steps["worker"].add(Chordal)
-    app.steps["consumer"].add(Introduce)
+    app.steps["worker"].add(StartWorker)
+    app.steps["consumer"].add(AttachConsumer)
 
 
 def serve(

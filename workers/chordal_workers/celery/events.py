@@ -61,10 +61,7 @@ class TaskEvents:
                 trace = traceback.format_exc()
                 self.send("task-failed", uuid, exception=repr(error), traceback=trace)
             raise
-        if name not in (
-            celery_messages.RUN,
-            celery_messages.RUN_PLAN,
-        ):  # Those last until the task ends.
+        if name not in celery_messages.SUBMISSIONS:  # Those last until the task ends.
             self.send("task-succeeded", uuid, result="None", runtime=time.monotonic() - start)
 
     async def flush(self) -> None:

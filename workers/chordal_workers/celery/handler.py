@@ -7,7 +7,7 @@ rules, go to Celery in a thread.
 
 import json
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from pydantic_core import from_json
 
 from chordal.concurrency import in_thread
-from chordal.core import journal
 from chordal.core.errors import ChordalError, InvalidInput, TaskCancelled, TaskFailed
 from chordal.engine import lifecycle
 from chordal.ledger import celery_messages
@@ -26,7 +25,6 @@ from chordal_workers.celery import hidden, submission
 if TYPE_CHECKING:
     from chordal_workers.worker import Worker
 
-STEPS = (celery_messages.TURN, celery_messages.CALL, celery_messages.HOLD)
 FOR_CELERY = ("expires", "stamped_headers", "attached")
 """Headers that call for Celery's own handling. The last is ours: a link, chain or chord waits."""
 logger = logging.getLogger(__name__)
@@ -49,7 +47,7 @@ class Handler:
         if grant and not (
             worker.telemetry.tracing or worker.task_events.watching or _has_listeners()
         ):
-            return await self._step(grant.task_id, grant.step, grant)
+            return await worker.take_step(grant.task_id, grant.step, grant)
         if grant:
             envelope = from_json(stored)
             with worker.telemetry.message(envelope["headers"], envelope["properties"]):
@@ -63,7 +61,7 @@ class Handler:
         headers = message.headers
         sent = hidden.hide(message) if headers.get("task") in celery_messages.SUBMISSIONS else None
         with worker.telemetry.message(headers, message.properties):
-            if headers.get("task") in STEPS or (
+            if headers.get("task") in celery_messages.STEPS or (
                 headers.get("task") in (*celery_messages.SUBMISSIONS, celery_messages.DELIVER)
                 and not any(map(headers.get, FOR_CELERY))
             ):
@@ -131,18 +129,14 @@ class Handler:
             whole = {**headers, **(canvas or {}), "properties": message and message.properties}
             await submission.arrive(worker, whole, args, kwargs, grant)
         elif grant:
-            await self._step(grant.task_id, grant.step, grant)
+            await worker.take_step(grant.task_id, grant.step, grant)
         elif name == celery_messages.DELIVER:
             with suppress(TaskFailed, TaskCancelled):
                 await submission.announce(worker, headers["id"], *args)
         elif name == celery_messages.HOLD:
             await worker.holds.open(*args)
         else:
-            await self._step(args[0], args[1], None)
-
-    def _step(self, task_id: str, step: str, grant: Grant | None) -> Awaitable[None]:
-        pool = self._worker.calls if journal.is_call(step) else self._worker.turns
-        return pool.take(task_id, step, grant)
+            await worker.take_step(args[0], args[1], None)
 
 
 def _has_listeners() -> bool:

@@ -5,7 +5,7 @@ from celery.app.utils import Settings
 
 
 class _OwnSettings(Settings):
-    """Celery's prefer the `CELERY_*` variables, which are meant for the user's app."""
+    """Ignores the `CELERY_*` variables, which are meant for the user's app."""
 
     @property
     def broker_url(self) -> str | None:

@@ -37,7 +37,7 @@ class _Following(Connection):
         super().connect_check_health(*args, **kwargs)
 
     def leave_old_primary(self) -> None:
-        """One that hangs or is cut off would never close the connection itself."""
+        """Disconnect after a failover. A primary that hangs would never close the connection."""
         if self.is_connected and not _asking(_primary(self.number).is_at, (self.host, self.port)):
             self.disconnect()  # type: ignore[no-untyped-call]
             raise exceptions.ConnectionError("Redis has a new primary.")

@@ -83,8 +83,10 @@ async def arrive(
     kwargs: dict[str, Any],
     grant: Grant | None = None,
 ) -> None:
-    """`headers` includes the message's `properties`, and its canvas: its callbacks, errbacks,
-    chain and chord."""
+    """Admit a submitted task, and run its first turn.
+
+    `headers` includes the message's `properties`, callbacks, errbacks, chain and chord.
+    """
     task_id, stores = headers["id"], worker.stores
     awaited = worker.task_events.watching or any(map(headers.get, celery_messages.NO_CANVAS))
     deliver = _delivery(headers) if awaited else b""
@@ -160,9 +162,7 @@ def _delivery(headers: Mapping[str, Any]) -> bytes:
 
 async def announce(worker: "Worker", task_id: str, started: float) -> dict[str, Any] | None:
     """Tell Flower how a task ended. Returns its result, or raises as it did."""
-
     tell = partial(worker.task_events.send, uuid=task_id)
-
     try:
         result = await worker.stores.result(task_id)
     except TaskCancelled:

@@ -1,6 +1,7 @@
 """The Celery tasks and remote commands. Each is a few lines that call the engine."""
 
 import logging
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from celery import Celery, Task
@@ -20,15 +21,13 @@ from chordal_workers.worker import Worker
 logger = logging.getLogger(__name__)
 
 ADMIN = ("list_holds", "approve", "deny", "answer", "cancel", "signal", "say")
-ROUTES = {
-    celery_messages.RUN: celery_messages.TASKS,
-    celery_messages.RUN_PLAN: celery_messages.TASKS,
-} | {f"chordal.{name}": celery_messages.APPROVALS for name in ADMIN}
+ROUTES = dict.fromkeys(celery_messages.SUBMISSIONS, celery_messages.TASKS)
+ROUTES |= {f"chordal.{name}": celery_messages.APPROVALS for name in ADMIN}
 
 
 class LedgerRequest(Request):
     def maybe_expire(self) -> bool:
-        """Celery's own would judge `expires` by this worker's clock."""
+        """Judge `expires` by Redis's clock. Celery would use this worker's."""
         expired = (
             self.expires
             and concurrency.run(self.task.worker.stores.ledger.now()) > self.expires.timestamp()
@@ -39,7 +38,7 @@ class LedgerRequest(Request):
 
     def revoked(self) -> bool:
         """The ledger knows of cancellations. Celery's `expires` holds only until admission."""
-        doubtful = self.type in (celery_messages.RUN, celery_messages.RUN_PLAN) and (
+        doubtful = self.type in celery_messages.SUBMISSIONS and (
             self.expires or self.stamped_headers
         )
         return bool(
@@ -70,7 +69,7 @@ def register(app: Celery, worker: Worker) -> None:
             raise
         raise Ignore  # The task is not over: whichever turn ends it stores its result.
 
-    for name in (celery_messages.RUN, celery_messages.RUN_PLAN):
+    for name in celery_messages.SUBMISSIONS:
         task(name, bind=True, Request=LedgerRequest)(run)
 
     @task(celery_messages.DELIVER, bind=True, Request=LedgerRequest, send_events=False)
@@ -80,7 +79,7 @@ def register(app: Celery, worker: Worker) -> None:
     def step(task_id: str, step: str) -> None:
         """Registered so that Celery's signals and Flower know the name. The handler runs it."""
 
-    for name in (celery_messages.TURN, celery_messages.CALL, celery_messages.HOLD):
+    for name in celery_messages.STEPS:
         task(name, ignore_result=True)(step)
 
     @task("chordal.list_holds")
@@ -100,21 +99,17 @@ def register(app: Celery, worker: Worker) -> None:
     decision("chordal.deny", "denied")
     decision("chordal.answer", "answered")
 
-    @task("chordal.signal", bind=True, max_retries=None)
-    def signal(self: Task, /, *args: Any, **fields: Any) -> None:
-        named = dict(zip(("task_id", "name", "value", "by"), args, strict=False))
-        try:  # The message's id keeps a redelivery from counting as a second signal.
-            concurrency.run(signals.send(worker.stores, named | fields, self.request.id, 1))
-        except signals.NotAdmitted:
-            raise self.retry(countdown=2) from None
+    def message(name: str, send: Callable[..., Coroutine[Any, Any, Any]], *positional: str) -> None:
+        @task(name, bind=True, max_retries=None)
+        def send_to_task(self: Task, /, *args: Any, **fields: Any) -> None:
+            named = dict(zip(positional, args, strict=False))
+            try:  # The Celery task's id keeps a redelivery from counting twice.
+                concurrency.run(send(worker.stores, named | fields, self.request.id, 1))
+            except signals.NotAdmitted:
+                raise self.retry(countdown=2) from None
 
-    @task("chordal.say", bind=True, max_retries=None)
-    def say(self: Task, /, *args: Any, **fields: Any) -> None:
-        named = dict(zip(("task_id", "text", "by"), args, strict=False))
-        try:
-            concurrency.run(steering.say(worker.stores, named | fields, self.request.id, 1))
-        except signals.NotAdmitted:
-            raise self.retry(countdown=2) from None
+    message("chordal.signal", signals.send, "task_id", "name", "value", "by")
+    message("chordal.say", steering.say, "task_id", "text", "by")
 
     @task("chordal.cancel")
     def cancel(task_id: Any = None, by: Any = None, **others: Any) -> str:

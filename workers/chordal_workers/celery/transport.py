@@ -66,7 +66,7 @@ class Backend(primary.Backend):
 
 
 class Pool(BasePool):
-    """Celery is called in a thread already, so it runs the task right there."""
+    """Runs a task in the calling thread, since the handler calls Celery in a thread already."""
 
     body_can_be_buffer = True
     signal_safe = False

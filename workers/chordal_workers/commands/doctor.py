@@ -32,7 +32,7 @@ _PING = Tool(
 )
 
 
-class Worry(str):
+class Caution(str):
     """The line of a check that passed, but found something worth changing."""
 
 
@@ -44,7 +44,7 @@ def _ledger(settings: Settings) -> Iterator[Ledger]:
 
 def redis(settings: Settings, _project: Project) -> str:
     with _ledger(settings) as ledger:
-        worries = concurrency.run(ledger.health.check_server())
+        warnings = concurrency.run(ledger.health.check_server())
         if concurrency.run(ledger.health.is_full()):
             raise Unavailable(
                 f"Redis at {ledger.health.address} is full and takes no new work. Raise maxmemory."
@@ -54,10 +54,10 @@ def redis(settings: Settings, _project: Project) -> str:
     if not settings.redis_url:
         return f"Embedded, in {settings.home}."
     if idle := sorted({*celery_messages.QUEUES} - served):
-        worries.append(f"No worker consumes {', '.join(idle)}.")
+        warnings.append(f"No worker consumes {', '.join(idle)}.")
     line = f"Version {info.get('redis_version', 'unknown')} at {ledger.health.address}"
     line += f"; replicas: {info.get('connected_slaves', 'unknown')}."
-    return Worry(" ".join([line, *worries])) if worries else line
+    return Caution(" ".join([line, *warnings])) if warnings else line
 
 
 def archive(settings: Settings, _project: Project) -> str:
@@ -70,7 +70,7 @@ def archive(settings: Settings, _project: Project) -> str:
             if concurrency.run(ledger.health.has_archive()):
                 concurrency.run(ledger.health.check_archive(identity))
     except Unavailable:
-        return Worry(f"At {place}. Without Redis, whether it is the right one is unknown.")
+        return Caution(f"At {place}. Without Redis, whether it is the right one is unknown.")
     return f"At {place}."
 
 
@@ -113,7 +113,7 @@ def model(settings: Settings, project: Project) -> str:
     if reply.calls:
         return f"{name} answers, and calls tools."
     if re.search(r'"name":\s*"ping"|<function=ping|\[TOOL_CALLS\]', reply.text):
-        return Worry(
+        return Caution(
             f"{name} writes its calls as text, so none would run. Turn on the server's tool-call "
             "parser, or set `calls_in_text: true` in the model's entry."
         )
@@ -160,4 +160,4 @@ def _examine(check: Check, settings: Settings, project: Project) -> tuple[str, s
         return "failed", str(error)
     except Exception as error:  # One broken check must not hide the others.
         return "failed", f"{type(error).__name__}: {error}"
-    return "warning" if isinstance(line, Worry) else "ok", line
+    return "warning" if isinstance(line, Caution) else "ok", line

@@ -16,7 +16,7 @@ from chordal.interfaces.cli.output import Json, emit, say, write
 from chordal.interfaces.cli.serve import configured, serve_slack
 from chordal.interfaces.http import tokens
 from chordal_workers import flower as flower_service
-from chordal_workers.embedded import connected, pools
+from chordal_workers.embedded import connected, pool_services, pools
 from chordal_workers.embedded.membership import log_file
 from chordal_workers.embedded.supervisor import Ready, Service, Supervisor, stop_signals
 from chordal_workers.reloading import Reload, Reloader
@@ -54,7 +54,7 @@ def up(
             return cleanup.enter_context(connected(settings, workers=True))
 
         joined = reloader.patiently(join) if reloader else join()
-        workers = pools.services(settings) if settings.redis_url else []
+        workers = pool_services.services(settings) if settings.redis_url else []
         stages = [workers]  # Flower asks for the workers only once, so it comes after them.
         api = partial(_serve, joined, known, listener)
         stages.append([Service("API", api, log_file(settings.home, "api"))])

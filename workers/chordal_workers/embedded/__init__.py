@@ -61,7 +61,7 @@ def connected(settings: Settings, workers: bool = False) -> Iterator[Settings]:
 
 @contextmanager
 def head_start() -> Iterator[None]:
-    """For a command that is about to join with workers: they start while it is still importing."""
+    """Start the pools early, so that they load while the command is still importing."""
     from chordal.config.settings import Settings
 
     with suppress(ChordalError, OSError):  # The command will meet it too, and report it.

@@ -15,7 +15,8 @@ from chordal_workers.embedded.supervisor import Ready, Service, Supervisor
 from chordal_workers.redis_server import RedisServer, bundled, free_port, installed, is_free
 
 
-def service(home: Path) -> Service:
+def redis_service(home: Path) -> tuple[Service, str]:
+    """Return the service that runs the project's Redis, and its URL."""
     file = home / "stack" / "address.json"
     kept: dict[str, Any] = (
         json.loads(file.read_text()) if file.exists() else {"program": installed()}
@@ -37,10 +38,10 @@ def service(home: Path) -> Service:
     def run(ready: Ready) -> None:
         server.start(detached=False)
         signal.signal(signal.SIGTERM, lambda *_: server.shut_down())
-        ready({"url": server.url})
+        ready({})
         server.process.wait()
 
-    return Service("Redis", run, server.log, grace=60)
+    return Service("Redis", run, server.log, grace=60), server.url
 
 
 KEEPER_LOCK = 3
@@ -71,8 +72,8 @@ def keep(place: Place, services: list[Service], facts: Report, signals: list[int
             supervisor.tend(0.02)
             if (supervisor.ready or supervisor.error) and supervisor.reports != told:
                 told = dict(supervisor.reports)
-                said = {key: value for each in told.values() for key, value in each.items()}
-                write_privately(place.report, facts | said)
+                error = {"error": supervisor.error} if supervisor.error else {}
+                write_privately(place.report, facts | error | {"services": told})
     finally:
         supervisor.stop()
     os.dup(members.fileno())  # Newcomers must wait until this process has gone.
@@ -86,12 +87,13 @@ def main(name: str, home: Path) -> None:
     with ExitStack() as cleanup:
         try:
             if name == "redis":
-                keep(place, [service(home)], {}, listen())
+                service, url = redis_service(home)
+                keep(place, [service], {"url": url}, listen())
             else:
-                from chordal_workers.embedded import pools
+                from chordal_workers.embedded import pool_services
 
                 signals = listen()  # Before it starts a Redis, which its death would leave running.
-                services = cleanup.enter_context(pools.embedded(orders))
+                services = cleanup.enter_context(pool_services.embedded(orders))
                 keep(place, services, orders["facts"], signals)
         except ChordalError as error:
             write_privately(place.report, {"error": str(error)})

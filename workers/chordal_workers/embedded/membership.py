@@ -118,7 +118,7 @@ class Membership(Place):
         return pid
 
     def look(self) -> Report:
-        """The keeper's report, once there is one."""
+        """Wait for the keeper's report, and return it."""
         while True:
             alive = self._keeper()
             with suppress(FileNotFoundError):
@@ -129,7 +129,7 @@ class Membership(Place):
             time.sleep(0.005)
 
     def wait(self) -> Report:
-        """The report of a keeper whose processes are ready."""
+        """Wait until the keeper's processes are ready, and return its report."""
         report = self.look()
         if "error" in report:
             if self.started:
@@ -159,7 +159,7 @@ class Membership(Place):
         self._signal(signal.SIGHUP)
 
     def leave(self) -> None:
-        """The last member returns once every process has gone."""
+        """Stop being a member. The last member stops the keeper, and waits until it has gone."""
         self._leaving.set()
         if self._guard:
             self._guard.join()

@@ -1,28 +1,22 @@
-"""The three pools as supervised services, and what happens when a command wants other settings.
+"""A command's side of the embedded pools: what it tells them, and whether it can use them.
 
 Edited files are read again. Other settings are refused, since the pools serve someone else too.
 What the command leaves unset, it takes from the pools.
+
+A command imports this before it starts the pools, so it must not import Celery or the engine.
 """
 
-import gc
 import os
 import re
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
 
-from celery import signals
 from pydantic import SecretStr
 
 from chordal.config.settings import ENV_FILES, Settings, variable
 from chordal.core.errors import Conflict
-from chordal.interfaces import pid_file
-from chordal_workers.celery.app import CONCURRENCY, serve
-from chordal_workers.embedded.membership import Membership, Report, log_file
-from chordal_workers.embedded.supervisor import Ready, Service
+from chordal_workers.embedded.membership import Membership, Report
 
 _FREE = {"CHORDAL_MODEL", "CHORDAL_API_TOKENS", "CHORDAL_HOME", "CHORDAL_CONFIG"}
 """The variables that may differ between a command and the running pools.
@@ -34,12 +28,12 @@ _VARIABLE = re.compile(rb"\b[A-Z][A-Z0-9_]{2,}\b")
 
 
 def orders(settings: Settings) -> Report:
-    """What a new keeper of the pools is told."""
+    """Return what a new keeper of the pools is told."""
     return {"settings": _values(settings), "facts": {"digests": _digests(settings)}}
 
 
 def settle(settings: Settings, pools: Membership) -> None:
-    """Returns once the pools are ready and would do what this command's own would."""
+    """Wait until the pools are ready. Raises `Conflict` if their settings differ from these."""
     from chordal.config.project import Project  # Not before the pools have been set going.
 
     Project.load(settings)  # So that a broken file is refused at once, and replaces no pools.
@@ -76,7 +70,7 @@ def reading(settings: Settings, modules: Iterable[str] = ()) -> Report:
 
 
 def _read(report: Report) -> list[Report]:
-    return [value for key, value in report.items() if key.startswith("read by ")]
+    return [each["read"] for each in report.get("services", {}).values() if "read" in each]
 
 
 def _compare(mine: dict[str, str | None], theirs: dict[str, str | None]) -> None:
@@ -117,51 +111,3 @@ def _digests(settings: Settings) -> dict[str, str | None]:
 
 def _digest(value: object) -> str | None:
     return sha256(os.fsencode(str(value))).hexdigest() if value else None
-
-
-GRACE = {"tasks": 2, "capabilities": 10, "approvals": 2}
-"""Seconds that each pool gets to stop. A call that is cut off may need a person."""
-_OURS = ("__main__", "chordal", "chordal_workers", "chordal_capabilities")
-
-
-def services(settings: Settings) -> list[Service]:
-    """For `chordal up` with a Redis of the user's own."""
-    return [Service(kind, partial(_run, settings, kind), grace=30) for kind in CONCURRENCY]
-
-
-@contextmanager
-def embedded(orders: Report) -> Iterator[list[Service]]:
-    settings = Settings.load(_env_file=None, **orders["settings"])
-    with Membership(settings.home, "redis") as redis:
-        redis.enter()
-        settings = settings.model_copy(update={"redis_url": redis.wait()["url"]})
-        yield [
-            Service(kind, partial(_run, settings, kind), log_file(settings.home, kind), GRACE[kind])
-            for kind in CONCURRENCY
-        ]
-
-
-def _run(settings: Settings, kind: str, ready: Ready) -> None:
-    gc.disable()  # As in the keeper, until the imports are done.
-    before = reading(settings)
-
-    def report(**_: object) -> None:
-        gc.freeze()
-        gc.enable()
-        modules = _project_modules(settings.project_file.parent) if kind == "capabilities" else []
-        read = reading(settings, modules)
-        read["files"] |= before["files"]  # An edit during the start counts as unread.
-        ready({f"read by {kind}": read})
-
-    signals.worker_ready.connect(report, weak=False)
-    serve(settings, kind, events=pid_file.find(settings) is not None)
-
-
-def _project_modules(folder: Path) -> list[str]:
-    files = [
-        getattr(module, "__file__", None)
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] not in (*_OURS, *sys.stdlib_module_names)
-    ]
-    own = [file for file in files if isinstance(file, str) and file.startswith(f"{folder}/")]
-    return [file for file in own if "site-packages" not in file]

@@ -11,7 +11,6 @@ from pydantic_core import from_json
 from chordal import concurrency
 from chordal.client import Client
 from chordal.config.settings import Settings
-from chordal.core import journal
 from chordal.core.agent import Agent
 from chordal.core.decorator import capability_of
 from chordal.core.errors import Conflict, InvalidInput
@@ -96,6 +95,4 @@ async def _handle(worker: Worker, stored: bytes, grant: Grant | None) -> None:
             return await worker.holds.open(task_id, step.removesuffix("-hold"))
         elif headers["task"] not in (celery_messages.TURN, celery_messages.CALL):
             return logger.error("Dropped %s: a script serves only `Client`.", headers["task"])
-    return await (worker.calls if journal.is_call(step) else worker.turns).take(
-        task_id, step, grant
-    )
+    return await worker.take_step(task_id, step, grant)

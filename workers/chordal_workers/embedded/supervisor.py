@@ -150,7 +150,8 @@ class Supervisor:
             service.run(tell)
         except (ChordalError, SystemExit) as error:
             if not isinstance(error, SystemExit) or isinstance(error.code, str):
-                tell({"error": str(error).removeprefix("Error: ")})
+                cause = error.__cause__ if isinstance(error, SystemExit) else None
+                tell({"error": str(cause or error)})
                 if self._retry or service.log:
                     print(error, file=sys.stderr)
         except BaseException:

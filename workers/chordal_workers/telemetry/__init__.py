@@ -1,7 +1,7 @@
 """OpenTelemetry. It watches a worker's parts from outside, and loads only if it is configured."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -14,8 +14,7 @@ from chordal.core.model import Models
 from chordal.engine.stores import Stores
 from chordal.ledger.ledger import Ledger
 from chordal.ledger.timers import Outbox
-
-Handler = Callable[[str], Awaitable[object]]
+from chordal_workers.background import DueHandler
 
 
 class Telemetry:
@@ -37,7 +36,7 @@ class Telemetry:
     def search(self, search: Search) -> Search:
         return search
 
-    def watch(self, stores: Stores, queues: Sequence[str], due: dict[str, Handler]) -> None:
+    def watch(self, stores: Stores, queues: Sequence[str], due: dict[str, DueHandler]) -> None:
         pass
 
 

@@ -20,7 +20,8 @@ from chordal.core.errors import InvalidInput
 from chordal.core.model import Models
 from chordal.engine.stores import Stores
 from chordal.ledger import celery_messages
-from chordal_workers.telemetry import Handler, Telemetry, instruments, spans
+from chordal_workers.background import DueHandler
+from chordal_workers.telemetry import Telemetry, instruments, spans
 from chordal_workers.telemetry.spans import WatchedModels, WatchedOutbox, WatchedSearch
 
 FLUSH_SECONDS = 1.5
@@ -38,7 +39,7 @@ class Exporting(Telemetry):
     def search(self, search: Search) -> Search:
         return WatchedSearch(search)
 
-    def watch(self, stores: Stores, queues: Sequence[str], due: dict[str, Handler]) -> None:
+    def watch(self, stores: Stores, queues: Sequence[str], due: dict[str, DueHandler]) -> None:
         instruments.secrets = stores.ledger.secrets
         for cause in ("lost", "deadline"):
             due[cause] = partial(_recover, stores, cause, due[cause])
@@ -60,7 +61,7 @@ def start(cleanup: ExitStack) -> Telemetry:
 
 
 def _flush(providers: Sequence[Any]) -> None:
-    """A forked pool ends without running `atexit`, and must not wait long for a mute collector."""
+    """Export what is left, within a time limit. A forked worker ends without `atexit`."""
     threads = [Thread(target=provider.force_flush, daemon=True) for provider in providers]
     for thread in threads:
         thread.start()
@@ -83,7 +84,7 @@ def _configure() -> None:
         raise InvalidInput(f"The OTEL_* variables can't be used: {error}.{hint}") from None
 
 
-async def _recover(stores: Stores, cause: str, handler: Handler, subject: str) -> None:
+async def _recover(stores: Stores, cause: str, handler: DueHandler, subject: str) -> None:
     task_id = subject.split("|", 2)[2]
     progress = await stores.queries.task(task_id)
     with trace.use_span(

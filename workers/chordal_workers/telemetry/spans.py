@@ -1,7 +1,7 @@
 """The spans and metrics of a task, its steps, its requests and its holds.
 
-No process lives as long as a task may, so none holds this span open. Its ids follow from the
-task's id and the submitter's context. Each step names it as its parent, and the worker that
+No process lives as long as a task may, so none holds a task's span open. Its ids follow from
+the task's id and the submitter's context. Each step names it as its parent, and the worker that
 archives the task exports it.
 """
 
@@ -136,7 +136,7 @@ def message_span(headers: Mapping[str, Any], properties: Mapping[str, Any]) -> I
         "messaging.destination": queue,
         "messaging.message.id": str(headers.get("id")),
     }
-    is_step = name in (celery_messages.TURN, celery_messages.CALL, celery_messages.HOLD)
+    is_step = name in celery_messages.STEPS
     if is_step or name in (*celery_messages.SUBMISSIONS, celery_messages.DELIVER):
         task_id = facts["chordal.task.id"] = str(headers.get("parent_id" if is_step else "id"))
         parent = trace.set_span_in_context(stand_in(task_id, submitter))

@@ -16,9 +16,8 @@ mark(id, marks)
 record(id, events)
 if not step.later then send(queue, message) end
 for _, line in ipairs(step.lines or {}) do -- What it waits for may have come just now.
-  local seen = tonumber(string.match(line, '^signal:(%d+)')) -- Or a signal may have come.
+  local seen = tonumber(string.match(line, '^signal:(%d+)'))
   if seen and seen < tonumber(redis.call('HGET', keys.task .. id, 'signals') or 0) then release(line, 0) end
-  if is_for_places(line) then open_line(line) end
   local awaited = string.match(line, '^task:(.*)')
   if awaited and not is_unfinished(awaited) then release(line, 0) end
   if is_for_places(line) then open_line(line) end
