@@ -94,6 +94,8 @@ class Remote:
         transport = timeouts | {"max_retries": 0} | ours.get("broker_transport_options", {})
         self._sender.conf.update(ours, broker_transport_options=transport)
         self._sender.connection_for_write(broker).get_transport_cls()
+        # A revoke would go through Celery's pool, which follows those variables too.
+        self._sender.control.mailbox.producer_pool = None
         reader = Celery(broker=broker, **options)
         reader.conf.update(ours)
         reader.backend_cls = backend
@@ -138,7 +140,7 @@ class Remote:
         return found["status"], found.get("result")
 
     def revoke(self, id: str, terminate: bool) -> None:
-        with self._sender.connection_for_write() as connection:
+        with self._sender.connection_for_write(self._broker) as connection:
             self._sender.control.revoke(id, terminate=terminate, connection=connection)
 
 
@@ -238,7 +240,8 @@ def _remote(setup: Setup, name: str, entry: Entry, open: Callable[[str, str], Re
     project = setup.project
     broker = project.expand(entry.broker or "", "celery", name, "broker")
     backend = project.expand(entry.backend or "", "celery", name, "backend")
-    backend = backend or broker * broker.startswith(_REDIS)
+    if not backend and broker.startswith(_REDIS):
+        backend = broker
     where = project.where("celery", name)
     if "://" not in (broker or setup.settings.redis_url or ""):
         raise InvalidInput(f"{where}: `broker` must be a URL such as redis://host:6379/0.")

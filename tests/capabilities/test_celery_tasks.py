@@ -1,6 +1,7 @@
 """The user's tasks run on a stock worker that can't import Chordal, with a broker of its own."""
 
 import json
+from base64 import b64decode
 
 import pytest
 
@@ -55,6 +56,7 @@ celery:
   ship_late: {<<: *ship, queue: late, timeout: 0.3}
   ship_nowhere: {<<: *ship, broker: "redis://127.0.0.1:${CLOSED_PORT}"}
   ship_here: {task: orders.ship, queue: nobody}
+  ship_there: {task: orders.ship, queue: there, broker: "${CHORDAL_REDIS_URL}"}
 policy: {allow: ["ship*"]}
 """
 WHO = {"tenant": "acme", "context": {"user": {"id": 7}}}
@@ -169,6 +171,17 @@ def test_the_broker_is_by_default_chordals_own_redis(cluster, unique):
     assert theirs.encode() in cluster.celery.backend.client.lindex("nobody", 0)
     cluster.celery.backend.mark_as_done(theirs, "done here")
     assert cluster.client.result(task_id, 90)["output"] == "done here"
+
+
+def test_a_task_is_revoked_on_its_own_broker_whatever_the_celery_variables_say(cluster, unique):
+    with cluster.celery.backend.client.pubsub() as commands:
+        commands.psubscribe("*celery.pidbox")
+        commands.get_message(timeout=30)
+        task_id = submit(cluster, unique, "ship_there")
+        theirs = celery_id(cluster, task_id)
+        cluster.client.cancel(task_id)
+        message = commands.get_message(timeout=30)
+    assert message and theirs.encode() in b64decode(json.loads(message["data"])["body"])
 
 
 @pytest.mark.parametrize(
