@@ -12,6 +12,7 @@ from chordal.user_modules import import_user_module
 from chordal_capabilities import files
 from chordal_capabilities.files.text import MAX_CHARS, MAX_ENTRIES
 from chordal_capabilities.workspace import Workspace
+from support.plugins import put
 
 APPROVED = Call(approved_by="ops")
 KEY = "-----BEGIN OPENSSH PRIVATE" + " KEY-----\n" + "b3Bl" * 17
@@ -49,11 +50,6 @@ def tools(tmp_path, monkeypatch):
     monkeypatch.setenv("CHORDAL_HOME", "var/state")
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     return Files()
-
-
-def put(path, content=""):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def assert_refused(tools, path, words):

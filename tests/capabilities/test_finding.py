@@ -7,6 +7,7 @@ import pytest
 from chordal import Call, CallError, Settings, Setup
 from chordal.config.project import Project
 from chordal_capabilities import code, files
+from support.plugins import put
 
 pytestmark = pytest.mark.needs("rg")
 KEY = "-----BEGIN OPENSSH PRIVATE" + " KEY-----\n" + "b3Bl" * 17
@@ -23,11 +24,6 @@ def use(tmp_path, monkeypatch):
     files.load(setup)
     code.load(setup)
     return lambda name, /, **arguments: setup.capabilities[name].run(Call(), arguments)
-
-
-def put(path, content=""):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])

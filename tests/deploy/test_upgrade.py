@@ -142,6 +142,8 @@ def test_migrate_replaces_the_catalog_and_what_was_approved_before_is_asked_agai
         "-A",
         "chordal_workers",
         "worker",
+        "--without-mingle",
+        "--without-gossip",
         "-Q",
         f"{celery_messages.TASKS},{celery_messages.APPROVALS}",
     )
