@@ -113,9 +113,9 @@ def replay(
     json: Json = False,
 ) -> None:
     """Replay ended tasks against a new prompt, model or policy. No call runs."""
-    given = {"agent": agent, "tenant": tenant, "user": user, "metadata": labels(metadata) or None}
-    given |= {"limit": limit, "after": after, "before": before}
-    filter: Any = {name: value for name, value in given.items() if value is not None}
+    given: dict[str, Any] = {"agent": agent, "tenant": tenant, "user": user, "limit": limit}
+    given |= {"metadata": labels(metadata) or None, "after": after, "before": before}
+    filter = {name: value for name, value in given.items() if value is not None}
     with connect() as client:
         report = replays.replay(
             client,
