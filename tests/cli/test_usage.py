@@ -26,6 +26,13 @@ def test_help_imports_nothing_heavy():
     assert not re.search(r"\| +(pydantic|celery|redis|rich|sqlalchemy)$", done.stderr, re.M)
 
 
+def test_a_client_imports_nothing_that_only_workers_need():
+    code = "import sys, chordal.interfaces.cli.lists, chordal.client; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "chordal.client" in loaded
+    assert not {"anyio", "docstring_parser", "yaml", "sqlalchemy", "celery", "rich"} & {*loaded}
+
+
 @pytest.mark.parametrize(
     ("arguments", "environment", "code", "cause"),
     [

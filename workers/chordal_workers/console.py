@@ -24,7 +24,9 @@ def main() -> None:
 
 
 def _main() -> None:
-    gc.set_threshold(10_000)  # Imports make no garbage, and looking for it takes a tenth as long.
+    # Imports make no garbage, so most commands now end before the first collection. Workers and
+    # the server lower the threshold once they have started.
+    gc.set_threshold(200_000)
     with ExitStack() as stack:
         stack.callback(gc.freeze)  # Spares the exit a collection over every imported module.
         # Others wait for a member who is starting the pools, and stdin (-) may wait for them.

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from chordal.concurrency import call_user_code
 from chordal.core import journal
@@ -31,14 +31,15 @@ from chordal.core.policy import Policy, Ruling
 from chordal.core.secrets import has_mark, task_secrets
 from chordal.core.task import Scope
 from chordal.engine import approvers
-from chordal.engine.hooks import UserCode
 from chordal.engine.moves import Chord
 from chordal.engine.stores import Stores
 from chordal.ledger import celery_messages
 from chordal.ledger.records import Route
 from chordal.ledger.screening import screen
-from chordal.plugin import Setup
 from chordal.process import exit_if_forked
+
+if TYPE_CHECKING:
+    from chordal.plugin import Setup
 
 MAX_CALLS = 2000
 _ALL = 2**31
@@ -304,7 +305,10 @@ class HeldCall(NamedTuple):
 
 
 class CallReviewer:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: "Setup") -> None:
+        # Clients import this module too, and should not load YAML and the plug-ins' API for it.
+        from chordal.engine.hooks import UserCode
+
         self._setup = setup
         self._policy = setup.project.config.policy
         self._code = UserCode(setup.settings, setup.project)

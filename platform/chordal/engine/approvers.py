@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chordal import wrapping
 from chordal.concurrency import in_thread, settled
@@ -13,10 +13,12 @@ from chordal.core.events import Endorsed
 from chordal.core.hold import Decision, Hold
 from chordal.core.policy import Policy
 from chordal.core.task import Scope
-from chordal.engine.hooks import UserCode
 from chordal.engine.lifecycle import call_in
 from chordal.engine.stores import Stores
 from chordal.process import exit_if_forked
+
+if TYPE_CHECKING:
+    from chordal.engine.hooks import UserCode
 
 FUNCTION_SECONDS = 30
 logger = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ logger = logging.getLogger(__name__)
 class HoldOpener:
     """Opens every hold, and first asks the policy's function who may approve it."""
 
-    def __init__(self, stores: Stores, policy: Policy, code: UserCode) -> None:
+    def __init__(self, stores: Stores, policy: Policy, code: "UserCode") -> None:
         self._stores = stores
         self._code = code
         self._functions = {rule.function for rule in policy.approvers.values() if rule.function}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from chordal.concurrency import in_thread, user_code
 from chordal.core.agent import MAX_OFFERED, Agent
@@ -23,12 +24,14 @@ from chordal.engine import marks, retry
 from chordal.engine.moves import Move, Wait, claim_of
 from chordal.engine.stores import Stores
 from chordal.ledger import queues
-from chordal.search.memory import Memory
+
+if TYPE_CHECKING:
+    from chordal.search.memory import Memory
 
 logger = logging.getLogger(__name__)
 
 
-def choose_agent(memory: Memory, catalog: Catalog, request: Request, text: str = "") -> Route:
+def choose_agent(memory: "Memory", catalog: Catalog, request: Request, text: str = "") -> Route:
     """Choose among the agents that can take the request. With none defined, use the default.
 
     If `text` is given, the choice goes by it and not by the request's own text.
@@ -46,7 +49,7 @@ def choose_agent(memory: Memory, catalog: Catalog, request: Request, text: str =
     return memory.route(text or request.text, Owner(request.tenant, request.user), able)
 
 
-async def bind_agent(memory: Memory, catalog: Catalog, turn: Turn, text: str) -> None:
+async def bind_agent(memory: "Memory", catalog: Catalog, turn: Turn, text: str) -> None:
     """Give the task to its agent, as if it had been submitted to that one."""
     task = turn.progress.task
     chosen = await in_thread(choose_agent, memory, catalog, task.request, text)
@@ -58,7 +61,7 @@ async def bind_agent(memory: Memory, catalog: Catalog, turn: Turn, text: str) ->
     turn.add(Routed(agent, [*team_of(agent, catalog)], given, deadline, route))
 
 
-def best_successor(memory: Memory, turn: Turn, agents: Sequence[Agent]) -> Agent | None:
+def best_successor(memory: "Memory", turn: Turn, agents: Sequence[Agent]) -> Agent | None:
     """Return the agent with the best record, or None if no similar task is on record."""
     request = turn.progress.task.request
     chosen = memory.route(request.text, Owner(request.tenant, request.user), agents)
@@ -110,7 +113,7 @@ def _wants(progress: TaskState) -> tuple[tuple[str, ...], int]:
 
 class TaskStart:
     def __init__(
-        self, stores: Stores, policy: Policy, search: Callable[[], Search], memory: Memory
+        self, stores: Stores, policy: Policy, search: Callable[[], Search], memory: "Memory"
     ) -> None:
         self._stores = stores
         self._policy = policy

@@ -120,6 +120,7 @@ def run(client: Client, tokens: Tokens, listener: socket.socket, ready: Callable
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             gc.freeze()
+            gc.set_threshold(10_000)
             ready()
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
