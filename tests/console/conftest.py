@@ -1,18 +1,18 @@
 """The console in Chromium. The tests share a browser, and a server for each kind of archive."""
 
 import json
-import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from chordal_workers.testing.cluster import WAIT_SECONDS
 from support import samples
+from support.browser import PROGRAM, chromium
 from support.host import KEY
 from support.postgres import postgres  # noqa: F401
-from support.programs import missing
+from support.programs import require
 from support.served import Served
 
 TOKENS = {
@@ -67,19 +67,19 @@ def served(request):
         cluster.client.cancel(task_id)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
-    """Playwright leaves a loop running in this thread, so it must stop before other tests run."""
-    if not (program := shutil.which("chromium")):
-        missing("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+    require(PROGRAM)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser, served):
     """Signed in as ops. A script's error, a breach of the policy or an outside request fails."""
-    context, faults = browser.new_context(base_url=served.url, timezone_id="UTC"), []
+    # A running step's dot pulses, which would have every frame drawn.
+    context = browser.new_context(base_url=served.url, timezone_id="UTC", reduced_motion="reduce")
+    faults = []
     context.set_default_timeout(WAIT_SECONDS * 1000)
     context.on("weberror", lambda error: faults.append(error.error.stack))
     context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))

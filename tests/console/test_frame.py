@@ -1,14 +1,13 @@
 """What holds on every page: the account, small screens and accessibility."""
 
 import re
-import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import Refusal, call
-from support.programs import require
+from support.programs import npm_package
 
 AXE = "axe-core@4.14.1"
 
@@ -55,12 +54,7 @@ def test_a_console_that_could_not_load_tries_again(page):
 
 @pytest.fixture(scope="module")
 def axe(request):
-    require("npm")
-    folder = request.config.cache.mkdir(AXE)
-    if not (script := folder / "node_modules/axe-core/axe.min.js").exists():
-        install = ["npm", "install", "--prefix", folder, "--ignore-scripts", "--no-audit", AXE]
-        subprocess.run(install, check=True, capture_output=True)
-    return script.read_text()
+    return (npm_package(request, AXE) / "axe-core/axe.min.js").read_text()
 
 
 def tour(served, page, unique):

@@ -1,21 +1,20 @@
 """The example page in Chromium, from an origin of its own."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from chordal import InvalidInput, Settings
 from chordal_workers.testing.cluster import WAIT_SECONDS
 from chordal_workers.testing.model import call
+from support.browser import PROGRAM, chromium
 
 
-@pytest.mark.needs("chromium")
+@pytest.mark.needs(PROGRAM)
 def test_the_page_asks_for_an_answer_and_an_approval_across_a_reload(served, site, unique):
     question, answer = call("ask_user", question="Which order?"), "It is <b>cancelled</b>."
     served.model.script(unique, question, call("cancel_order", order="A2"), answer)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with chromium() as browser:
+        page = browser.new_page()
         page.set_default_timeout(WAIT_SECONDS * 1000)
         page.goto(f"{site}/#api={served.url}&token={served.token('ann')}")
         page.get_by_label("Message").fill(unique)
