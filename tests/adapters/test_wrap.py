@@ -193,8 +193,8 @@ def test_a_payment_cut_off_by_a_crash_goes_to_a_person(cluster, unique):
     for sdk in ("pydantic", "openai"):
         order = f"{unique}-{sdk}"
         tasks[order] = cluster.submit(order, call("pay", order=order, outcome="die"), agent=sdk)
-        cluster.workers["capabilities"].wait(60)
-        cluster.start("capabilities")
+    cluster.workers["capabilities"].wait(60)
+    cluster.start("capabilities")
     for order, task in tasks.items():
         (hold,) = cluster.holds(task)
         assert hold.kind == "interrupted"
@@ -289,3 +289,35 @@ def test_an_sdks_client_still_works_after_other_code_has_blocked_its_loop(cluste
     assert [output(cluster, task) for task in during] == [f"During {n}" for n in range(3)]
     for n in range(3):
         assert cluster.run(f"After {n}", agent="pydantic")["output"] == f"After {n}"
+
+
+def test_a_guardrails_requests_count_and_are_made_once(cluster, unique):
+    cluster.model.script(f"judge {unique}", "good")
+    result = cluster.run(unique, call("touch", name=unique), "Done.", agent="guarded")
+    assert result["turns"] == len(cluster.model.seen(unique)) == 3
+    assert (cluster.project / unique).exists()
+
+
+def test_a_guardrails_calls_are_held_and_nothing_runs_before_its_verdict(cluster, unique):
+    cluster.model.script(f"judge {unique}", call("report"), "bad")
+    task = cluster.submit(unique, call("touch", name=unique), agent="guarded")
+    (hold,) = cluster.holds(task)
+    assert hold.capability == "report"
+    cluster.client.approve(hold.id)
+    with pytest.raises(TaskFailed, match="InputGuardrailTripwireTriggered"):
+        cluster.client.result(task, 60)
+    assert not (cluster.project / unique).exists()
+
+
+@pytest.mark.parametrize(("verdict", "output"), [("good", "hidden"), ("bad", "refused")])
+def test_a_tools_guardrails_count_too(cluster, unique, verdict, output):
+    cluster.model.script(f'judge {{"name": "{unique}', verdict)
+    result = cluster.run(unique, call("checked", name=unique), agent="checking")
+    assert result["output"] == output
+    assert result["turns"] == len(cluster.model.seen(unique)) == 3
+
+
+def test_a_guardrail_that_cannot_be_counted_is_refused(cluster, unique):
+    with pytest.raises(TaskFailed, match="The guardrail blocks starts an agent"):
+        cluster.run(unique, agent="blocking")
+    assert not cluster.model.seen(f"judge {unique}")

@@ -28,7 +28,7 @@ def pay(size: int):
 def shop(tmp_path_factory):
     files = {"chordal.yaml": "capabilities: [shop]", "shop.py": TOOLS}
     with Cluster(tmp_path_factory.mktemp("shop"), files) as cluster:
-        yield cluster.start()
+        yield cluster.start_as_one()
 
 
 def held(shop, task_id):

@@ -21,6 +21,7 @@ import chordal
 
 TIME_SERVER = ["-m", "mcp_server_time"]
 MARKS = {"look_*": "read", "convert_*": "read"}
+both_have_paid = threading.Barrier(2, timeout=60)
 
 
 @dataclass
@@ -49,6 +50,7 @@ def pay(order: str, outcome: str) -> str:
     """Pay for an order."""
     log(order, "paid")
     if outcome == "die":
+        both_have_paid.wait()  # So that one crash cuts off the call of each SDK.
         os._exit(1)
     raise RuntimeError("the bank hung up")
 
