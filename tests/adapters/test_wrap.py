@@ -102,6 +102,56 @@ def test_limits_hold(cluster, sdk, unique, limits, error):
     assert len(cluster.model.seen(unique)) <= 2
 
 
+def billed(bill, length=100_000):
+    """A provider that counts a token for four bytes, and keeps to a cap."""
+
+    def reply(request):
+        prompt = len(json.dumps([request["messages"], request.get("tools")])) // 4
+        cap = request.get("max_completion_tokens") or request.get("max_tokens") or length
+        bill.append(prompt + min(cap, length))
+        usage = {"prompt_tokens": prompt, "completion_tokens": min(cap, length)}
+        usage["total_tokens"] = bill[-1]
+        finish = "length" if cap < length else "stop"
+        return {"content": "Once upon", "finish_reason": finish, "usage": usage}
+
+    return reply
+
+
+@pytest.mark.parametrize(("shared", "stream"), [(False, False), (True, True)])
+def test_a_reply_is_cut_off_where_a_limit_or_a_budget_ends(cluster, sdk, unique, shared, stream):
+    bill, fields = [], {"agent": sdk, "tenant": unique, "stream": stream}
+    if shared:
+        cluster.client.set_tenant(unique, budget={"cost": 3})
+    else:
+        fields["limits"] = {"cost": 3}
+    with pytest.raises(TaskFailed, match=r"\$3.*cut off"):
+        cluster.run(unique, billed(bill), **fields)
+    assert 2850 < sum(bill) <= 3150
+
+
+def test_a_cut_off_reply_that_the_sdk_rejects_is_paid_for(cluster, unique):
+    def reply(_request):
+        cap = cluster.model.bodies[-1].get("max_output_tokens", 500)
+        usage = {"input_tokens": 10, "output_tokens": cap, "total_tokens": 10 + cap}
+        usage |= {"input_tokens_details": {"cached_tokens": 0}}
+        usage |= {"output_tokens_details": {"reasoning_tokens": 0}}
+        return {"content": "Once upon", "finish_reason": "length", "usage": usage}
+
+    for limits, error, least in [({"tokens": 1000}, "cut off", 950), ({}, "incomplete", 510)]:
+        task = cluster.submit(unique, reply, agent="responses", limits=limits)
+        with pytest.raises(TaskFailed, match=error):
+            output(cluster, task)
+        assert least <= cluster.client.task(task).usage.total_tokens <= 1000
+
+
+def test_a_cap_above_the_models_maximum_is_left_out(cluster, sdk, unique):
+    def reply(request):
+        return Refusal(400) if request.keys() & {"max_tokens", "max_completion_tokens"} else "Done."
+
+    assert cluster.run(unique, reply, agent=sdk, limits={"tokens": 50_000})["output"] == "Done."
+    assert len(cluster.model.seen(unique)) == 2
+
+
 def test_a_prompt_that_the_tenants_budget_cant_pay_for_is_not_sent(cluster, sdk, unique):
     cluster.client.set_tenant(unique, budget={"tokens": 1000})
     with pytest.raises(TaskFailed, match="too little is left"):
@@ -117,7 +167,8 @@ def test_a_cancelled_request_is_not_charged_for_a_reply_that_never_came(cluster,
     cluster.client.cancel(task)
     spent = until(lambda: cluster.client.tenant(unique).spending.tokens)
     over.set()
-    assert spent < 100
+    usage = until(lambda: (used := cluster.client.task(task).usage).total_tokens and used)
+    assert (usage.completion_tokens, usage.total_tokens) == (1, spent)
 
 
 def test_text_is_streamed(cluster, sdk, unique):
@@ -271,6 +322,8 @@ def test_the_policy_rules_on_a_tool_that_delegates(cluster, sdk, unique):
         ("unmarked", "consult_openai"),
         ("lead", "block_on_pydantic"),
         ("lead", "block_on_openai"),
+        ("unmarked", "block_in_a_pool"),
+        ("unmarked", "block_in_a_thread"),
     ],
 )
 def test_an_inner_agent_that_would_escape_is_refused(cluster, sdk, unique, kind, tool):
@@ -279,6 +332,12 @@ def test_an_inner_agent_that_would_escape_is_refused(cluster, sdk, unique, kind,
     assert f"The tool {tool} starts an agent" in said
     assert "delegates" in said
     assert [r for r in cluster.model.seen(inner) if unique not in str(r)] == []
+
+
+def test_an_agent_that_instructions_or_a_callback_start_is_counted(cluster, sdk, unique):
+    result = cluster.run(unique, "Done.", agent=f"{sdk}_briefed")
+    assert (result["turns"], len(cluster.model.seen(unique[::-1]))) == (3, 2)
+    assert result["usage"]["total_tokens"] == 3 * 15
 
 
 def test_an_sdks_client_still_works_after_other_code_has_blocked_its_loop(cluster, unique):

@@ -171,6 +171,22 @@ def parsed(arguments: Any) -> Arguments:
     return arguments if isinstance(arguments, dict) else {}
 
 
+def without_files(prompt: Any, is_file: Callable[[Any], bool]) -> tuple[bytes, int]:
+    """Return a prompt's JSON without its files, and their number."""
+    files = 0
+
+    def plain(value: Any) -> Any:
+        nonlocal files
+        if is_file(value):
+            files += 1
+            return None
+        if isinstance(value, dict):
+            return {name: plain(each) for name, each in value.items()}
+        return [*map(plain, value)] if isinstance(value, list | tuple) else value
+
+    return to_json(plain(prompt), fallback=str, bytes_mode="base64"), files
+
+
 def raise_if_transient(error: Exception) -> None:
     """Turn the failure of an SDK's model request into `Unavailable` if waiting may help."""
     status = getattr(error, "status_code", None)
@@ -268,7 +284,14 @@ def wrap(
         raise InvalidInput(f"agent {name}: a wrapped agent keeps its SDK's model. Set it there.")
     adapter = import_module(f"{__name__}.{_ADAPTERS[package]}")
     delegation.intercept()
-    code: AgentCode = adapter.code_of(sdk_agent, name, deps, Tools(tools))
+    marked = Tools(tools)
+    own: AgentCode = adapter.code_of(sdk_agent, name, deps, marked)
+
+    async def run(turn: AgentTurn) -> Any:
+        with delegation.inside_agent(name, marked):
+            return await own.run(turn)
+
+    code = AgentCode(run, own.tools)
     described = {"name": name, "description": adapter.description_of(sdk_agent) or ""}
     module = sys._getframe(1).f_globals.get("__name__", "__main__")
     return register(module, f"wrapped_{name}", code, described | dict(fields))

@@ -49,6 +49,9 @@ async def _detached(work: Coroutine[Any, Any, Any]) -> Any:
     return await asyncio.create_task(work, context=wrapping.copy_into(Context()))
 
 
+_GET_RESPONSE = inspect.signature(Model.get_response)
+
+
 class _DurableModel(Model):
     def __init__(self, name: str, find: Callable[[], Model], stream: bool) -> None:
         self.model = name
@@ -56,25 +59,36 @@ class _DurableModel(Model):
         self._stream = stream
 
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
-        async def send(on_text: Callable[[str], None]) -> steps.SdkReply:
+        given = _GET_RESPONSE.bind_partial(self, *args, **kwargs).arguments
+        del given["self"]
+        settings = given["model_settings"]
+
+        async def send(on_text: Callable[[str], None], cap: int | None) -> steps.SdkReply:
+            capped = {"model_settings": replace(settings, max_tokens=cap)} if cap else {}
             try:
-                return _reply(await _detached(self._request(args, kwargs, on_text)))
+                return _reply(await _detached(self._request(given | capped, on_text)))
+            except agents.ModelBehaviorError as error:
+                if not (used := getattr(error, "_terminal_usage", None)):
+                    raise
+                del error._terminal_usage  # A recorded error can't hold it.
+                return _reply(ModelResponse([], used, None))._replace(error=error)
             except Exception as error:
                 adapters.raise_if_transient(error)
                 raise
 
-        recorded = await step("a model request", b"model", steps.SdkRequest(self.model, send))
+        request = steps.SdkRequest(self.model, send, partial(_prompt, given), settings.max_tokens)
+        recorded = await step("a model request", b"model", request)
         # Read as leniently as the SDK reads a provider's reply.
         fields: dict[str, Any] = {"output": recorded["output"]}
         output = Response.model_construct(**fields).output
         return ModelResponse(output, agents.Usage(requests=1, **recorded["usage"]), recorded["id"])
 
-    async def _request(self, args: Any, kwargs: Any, on_text: Callable[[str], None]) -> Any:
+    async def _request(self, given: dict[str, Any], on_text: Callable[[str], None]) -> Any:
         model = self._find()
         if not self._stream:
-            return await model.get_response(*args, **kwargs)
+            return await model.get_response(**given)
         last: Any = None
-        async for event in model.stream_response(*args, **kwargs):
+        async for event in model.stream_response(**given):
             if event.type == "response.output_text.delta":
                 on_text(event.delta)
             elif event.type == "response.completed":
@@ -85,6 +99,19 @@ class _DurableModel(Model):
 
     def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         raise NotImplementedError("A task streams through `get_response`.")
+
+
+def _prompt(given: dict[str, Any]) -> tuple[bytes, int]:
+    """`given` has the arguments of `get_response`."""
+    functions = [tool for tool in given["tools"] if isinstance(tool, FunctionTool)]
+    tools = [[tool.name, tool.description, tool.params_json_schema] for tool in functions]
+    tools += [[h.tool_name, h.tool_description, h.input_json_schema] for h in given["handoffs"]]
+    output = given["output_schema"]
+    schema = output.json_schema() if output and not output.is_plain_text() else None
+    return adapters.without_files(
+        [given["system_instructions"], given["input"], tools, schema],
+        lambda part: isinstance(part, dict) and part.get("type") in ("input_image", "input_file"),
+    )
 
 
 def _reply(response: Any) -> steps.SdkReply:
@@ -126,6 +153,9 @@ class _Run(ModelProvider):
     def get_model(self, model_name: str | None) -> Model:
         find = partial(self.provider.get_model, model_name)
         return _DurableModel(model_name or get_default_model(), find, self._stream)
+
+    def has_made(self, agent: Agent[Any]) -> bool:
+        return any(twin is agent for _, twin in self._copies.values())
 
     async def copy_of(self, agent: Agent[Any]) -> Agent[Any]:
         if id(agent) in self._copies:
@@ -286,7 +316,9 @@ def intercept() -> None:
 
     @wraps(run)
     async def governed(runner: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
-        if tools := delegation.tools_for_inner_agent():
+        provider = getattr(options.get("run_config"), "model_provider", None)
+        is_outer = isinstance(provider, _Run) and provider.has_made(starting_agent)
+        if not is_outer and (tools := delegation.tools_for_inner_agent()):
             if options.get("session"):
                 raise InvalidInput(
                     "An inner agent takes no `session`: each replay would add to it."

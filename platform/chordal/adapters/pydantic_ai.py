@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ClassVar
 
 from pydantic import ValidationError
@@ -159,7 +159,9 @@ class _Operation(BoundDurableOperation[Any, Any, Any]):
             case ToolsetCallToolId():
                 payload = await self._call_tool(params)
             case ModelRequestId(model_name=model):
-                request = steps.SdkRequest(model, lambda on_text: self._request(params, on_text))
+                own_cap = (params.model_settings or {}).get("max_tokens")
+                send, prompt = partial(self._request, params), partial(_prompt, params)
+                request = steps.SdkRequest(model, send, prompt, own_cap)
                 payload = await step("a model request", b"model", request)
             case other:
                 name = _NAMER.operation_name(other).lstrip("_")
@@ -182,8 +184,13 @@ class _Operation(BoundDurableOperation[Any, Any, Any]):
                     return adapters.kept_open(leaf)
         return nullcontext()
 
-    async def _request(self, params: Any, on_text: Callable[[str], None]) -> steps.SdkReply:
+    async def _request(
+        self, params: Any, on_text: Callable[[str], None], cap: int | None
+    ) -> steps.SdkReply:
         _on_text.set(on_text)
+        if cap:
+            settings = {**(params.model_settings or {}), "max_tokens": cap}
+            params = replace(params, model_settings=settings)
         try:
             result = await self._run(params)
         except Exception as error:
@@ -192,7 +199,10 @@ class _Operation(BoundDurableOperation[Any, Any, Any]):
             raise
         response: messages.ModelResponse = getattr(result, "response", result)
         payload = self._operation.result_codec.dump(result)
-        return steps.SdkReply(payload, _message(response), _usage(response), response.model_name)
+        truncated = response.finish_reason == "length"
+        return steps.SdkReply(
+            payload, _message(response), _usage(response), response.model_name, truncated
+        )
 
     async def _call_tool(self, params: Any) -> Any:
         """A tool that raises `ApprovalRequired` is called a second time, with a hold."""
@@ -278,6 +288,23 @@ def _is_bare(payload: dict[str, Any]) -> bool:
     return not (isinstance(payload["result"], dict) and _WHOLE in payload["result"])
 
 
+def _prompt(params: Any) -> tuple[bytes, int]:
+    offered = params.model_request_parameters
+    said = [
+        [getattr(part, name, None) for name in ("tool_call_id", "tool_name", "args", "content")]
+        for message in params.messages
+        for part in message.parts
+    ]
+    instructions = [part.content for part in offered.instruction_parts or ()]
+    tools = [
+        [tool.name, tool.description, tool.parameters_json_schema]
+        for tool in (*offered.function_tools, *offered.output_tools)
+    ]
+    schema = offered.output_object and offered.output_object.json_schema
+    prompt = [instructions, said, tools, schema]
+    return adapters.without_files(prompt, messages.is_multi_modal_content)
+
+
 def _message(response: messages.ModelResponse) -> Message:
     parts: list[Part] = []
     for part in response.parts:
@@ -343,11 +370,11 @@ def intercept() -> None:
 
     @wraps(start)
     def governed(agent: Any, *args: Any, **options: Any) -> Any:
-        if (tools := delegation.tools_for_inner_agent()) and not _check(
-            agent, name := agent.name or "inner"
-        ):
-            durability = ChordalDurability(tools, name=name)
-            options["capabilities"] = [*(options.get("capabilities") or ()), durability]
+        given, name = options.get("capabilities") or (), agent.name or "inner"
+        is_outer = any(isinstance(each, ChordalDurability) for each in given)
+        tools = None if is_outer else delegation.tools_for_inner_agent()
+        if tools and not _check(agent, name):
+            options["capabilities"] = [*given, ChordalDurability(tools, name=name)]
         return start(agent, *args, **options)
 
     Agent.iter = governed  # type: ignore[method-assign,assignment]

@@ -37,6 +37,10 @@ class SdkReply(NamedTuple):
     """Its tokens. The engine works out the cost."""
     model: str | None = None
     """The model that answered, if the SDK may have chosen another than it asked for."""
+    truncated: bool = False
+    """Whether the SDK says that the reply was cut off at its maximum length."""
+    error: Exception | None = None
+    """What the SDK raised in place of a reply that it can't use. The reply is still paid for."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,12 @@ class SdkRequest:
     """Let an SDK send one request to a model, with its own client."""
 
     model: str
-    send: Callable[[Callable[[str], None]], Awaitable[SdkReply]]
-    """Takes a function to call with each streamed piece of text."""
+    send: Callable[[Callable[[str], None], int | None], Awaitable[SdkReply]]
+    """Takes a function to call with each streamed piece of text, and a cap on the reply."""
+    prompt: Callable[[], tuple[bytes, int]]
+    """Returns what the model will read, as JSON without the files, and how many files it has."""
+    max_tokens: int | None
+    """The agent's own cap on the reply."""
 
 
 @dataclass(frozen=True)

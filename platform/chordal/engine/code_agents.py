@@ -20,7 +20,6 @@ from chordal.concurrency import in_thread, settled, user_code
 from chordal.core import conversations, journal, recorded, steps
 from chordal.core.capability import Definition
 from chordal.core.code_agent import AgentCode
-from chordal.core.compaction import BYTES_PER_TOKEN
 from chordal.core.errors import ChordalError, Code, InvalidInput, TaskFailed, Unavailable, unknown
 from chordal.core.events import (
     Awaiting,
@@ -33,6 +32,7 @@ from chordal.core.events import (
     Spent,
     Stepped,
 )
+from chordal.core.file_support import IMAGE_TOKENS, PAGE_TOKENS
 from chordal.core.hook import Hook, Suspend, Turn
 from chordal.core.limits import Usage
 from chordal.core.messages import ModelRequest
@@ -40,7 +40,6 @@ from chordal.core.model import ModelReply, ModelSettings
 from chordal.core.policy import Policy
 from chordal.core.replay import Step
 from chordal.core.signals import Signals, timed_out
-from chordal.core.task_state import TaskState
 from chordal.core.transcript import CONVERSATION_TASKS
 from chordal.engine import signals
 from chordal.engine.approvals import MAX_CALLS, CallRouter, hold_route, problem_with_call, spec_of
@@ -53,6 +52,7 @@ from chordal.engine.streams import ReplyWriter
 from chordal.engine.task_start import patiently
 from chordal.ledger.records import Route
 from chordal.llm import cost
+from chordal.llm.protocols.responses import MIN_OUTPUT_TOKENS
 from chordal.process import exit_if_forked
 
 MAX_RUNNING = 64
@@ -323,12 +323,19 @@ class _CodeTurn:
         return {"parts": reply.message.dump(), "calls": calls, "finish": reply.finish}
 
     async def _through_sdk(self, step: Step, work: steps.SdkRequest) -> Any:
-        sdk = _SdkModel(step, work, self._agents.entries, self._turn.progress)
+        progress = self._turn.progress
+        body, files = await in_thread(work.prompt)
+        pages = sum(file.pages for file in progress.task.request.files) if files else 0
+        prompt = cost.Prompt(body, files * IMAGE_TOKENS + pages * PAGE_TOKENS)
+        sdk = _SdkModel(step, work, self._agents.entries, prompt)
         if not await sdk.find_price() and is_cost_limited(self._turn):
             raise TaskFailed(unpriced(work.model), code=Code.NO_PRICE)
-        request = ModelRequest(work.model, (), stream=self._turn.progress.task.request.stream)
-        await self._send(request, counts=True, sender=sdk)
-        return sdk.value
+        stream = progress.task.request.stream
+        request = ModelRequest(work.model, (), stream=stream, allowances=progress.allowances)
+        refuse_if_capped(await self._send(request, counts=True, sender=sdk))
+        if sdk.reply.error:
+            raise sdk.reply.error
+        return sdk.reply.value
 
     async def _send(
         self, request: ModelRequest, counts: bool, sender: "_SdkModel | None" = None
@@ -387,17 +394,17 @@ def _dumped(step: Step, hint: Any, value: Any) -> dict[str, Any]:
 class _SdkModel:
     """Sends an SDK's request in the gateway's place, so that rate limits and accounts apply."""
 
-    value: Any
-    """The reply in the SDK's form, once it has come."""
+    reply: steps.SdkReply
+    """Set once it has come."""
 
     def __init__(
         self,
         step: Step,
         work: steps.SdkRequest,
         entries: Mapping[str, ModelSettings],
-        progress: TaskState,
+        prompt: cost.Prompt,
     ) -> None:
-        self._progress = progress
+        self._prompt = prompt
         self._step = step
         self._work = work
         self._entries = entries
@@ -415,27 +422,12 @@ class _SdkModel:
         return bool(self._tariff)
 
     def estimate(self, request: ModelRequest) -> tuple[Usage, Usage]:
-        prompt, tariff = self._prompt_tokens(), self._tariff
-        reply = request.max_tokens or cost.LONG_REPLY
+        prompt, tariff = self._prompt.tokens, self._tariff
+        reply = request.max_tokens or self._work.max_tokens or cost.LONG_REPLY
         return cost.uncached(prompt, 1, tariff), cost.uncached(prompt, reply, tariff)
 
-    def _prompt_tokens(self) -> int:
-        """Only the SDK sees the request. It is about the last one, its reply and the new results,
-        or at first the task's own text."""
-        added: list[object] = []
-        for event in reversed(self._progress.events):
-            if isinstance(event, Replied):
-                known = event.usage.total_tokens
-                break
-            if isinstance(event, Returned):
-                added.append(event.content)
-        else:
-            request, known = self._progress.task.request, 0
-            added += [request.text, request.system, request.history]
-        return known + len(to_json(added)) // BYTES_PER_TOKEN
-
     async def complete(
-        self, _: ModelRequest, on_text: Callable[[str], None] | None = None
+        self, request: ModelRequest, on_text: Callable[[str], None] | None = None
     ) -> ModelReply:
         loop = asyncio.get_running_loop()
 
@@ -443,13 +435,31 @@ class _SdkModel:
             if on_text:
                 loop.call_soon_threadsafe(on_text, text)
 
-        reply: steps.SdkReply = await _run_in_thread(self._step, lambda: self._work.send(relay))
+        longest = self._work.max_tokens or cost.LONGEST_REPLY
+        cap = cost.cap(request.allowances, self._tariff, self._prompt, longest)
+        send = partial(self._work.send, relay)
+        try:
+            sent = cap and max(cap, MIN_OUTPUT_TOKENS)
+            reply: steps.SdkReply = await _run_in_thread(self._step, partial(send, sent))
+        except Exception as error:
+            if not (cap and cap > cost.SHORT_REPLY and _is_bad_request(error)):
+                raise
+            cap = None  # The model's own maximum is lower, and so it bounds the reply.
+            reply = await _run_in_thread(self._step, partial(send, None))
         if reply.model and not reply.model.startswith(self._work.model):  # A fallback answered.
             await self.find_price(reply.model)
-        self.value, used = reply.value, reply.usage
+        self.reply, used = reply, reply.usage
         counts = used.prompt_tokens, used.cached_tokens, used.completion_tokens
         price = self._tariff(*counts, used.cache_write_tokens) if self._tariff else None
-        return ModelReply(reply.message, usage=used.replace(cost=price))
+        capped = cap is not None and (reply.truncated or used.completion_tokens >= cap)
+        return ModelReply(reply.message, usage=used.replace(cost=price), capped=capped)
+
+
+def _is_bad_request(error: BaseException) -> bool:
+    """Say whether a server refused what it was sent. Fallback models raise a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_is_bad_request, error.exceptions))
+    return getattr(error, "status_code", None) in (400, 422)
 
 
 _looked_up: set[str] = set()

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -131,7 +132,30 @@ def block_on_openai(question: str) -> str:
     return agents.Runner.run_sync(second, question).final_output
 
 
+def block_in_a_pool(question: str) -> str:
+    """Ask an expert."""
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(block_on_openai, question).result()
+
+
+def block_in_a_thread(question: str) -> str:
+    """Ask an expert."""
+    said = []
+
+    def ask():
+        try:
+            said.append(block_on_pydantic(question))
+        except Exception as error:
+            said.append(str(error))
+
+    thread = threading.Thread(target=ask)
+    thread.start()
+    thread.join()
+    return said[0]
+
+
 experts = [consult_pydantic, consult_openai, block_on_pydantic, block_on_openai]
+experts += [block_in_a_pool, block_in_a_thread]
 leads = {
     "pydantic": pydantic_ai.Agent(model, tools=experts),
     "openai": agents.Agent(
@@ -149,6 +173,38 @@ openai_unmarked = chordal.wrap(leads["openai"], name="openai_unmarked", tools=UN
 DENIED = {"tools": DELEGATING, "policy": {"deny": ["consult_*"]}}
 pydantic_denied = chordal.wrap(leads["pydantic"], name="pydantic_denied", **DENIED)
 openai_denied = chordal.wrap(leads["openai"], name="openai_denied", **DENIED)
+
+
+def topic(turn):
+    return turn.prompt[::-1]
+
+
+async def instructions(ctx, agent):
+    return await consult_openai(f"Brief on {ctx.context}")
+
+
+class Debriefing(agents.AgentHooks):
+    async def on_end(self, context, agent, output):
+        await consult_pydantic(f"Debrief on {context.context}")
+
+
+async def brief_pydantic(ctx: pydantic_ai.RunContext[str]) -> str:
+    return await consult_pydantic(f"Brief on {ctx.deps}")
+
+
+prepared = pydantic_ai.Agent(model, instructions=brief_pydantic)
+
+
+@prepared.output_validator
+async def debrief(ctx: pydantic_ai.RunContext[str], output: str) -> str:
+    return await consult_openai(f"Debrief on {ctx.deps}")
+
+
+pydantic_briefed = chordal.wrap(prepared, name="pydantic_briefed", deps=topic)
+briefed = agents.Agent("openai_briefed", instructions=instructions, model=chat, hooks=Debriefing())
+openai_briefed = chordal.wrap(briefed, deps=topic)
+responses = agents.OpenAIResponsesModel("scripted", client)
+openai_responses = chordal.wrap(agents.Agent("responses", model=responses))
 
 
 @chordal.agent()
