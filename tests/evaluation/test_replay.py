@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from chordal import InvalidInput, NotFound, replay
+from chordal import InvalidInput, NotFound, TaskFailed, replay
 from chordal_workers.testing.cluster import WAIT_SECONDS, Cluster, until
 from chordal_workers.testing.model import Refusal, call
 
@@ -59,6 +59,7 @@ models:
 agents:
   support: {system: Be kind., capabilities: [look, refund, credit], hooks: [desk:Wrap]}
   planner: {evaluator: plan, capabilities: [refund], next: closer}
+  scanned: {capabilities: [look], hooks: [secret_scan]}
   closer: {search: 0, output: "done: bool"}
 """
 
@@ -181,6 +182,15 @@ def test_what_cannot_be_replayed_is_skipped_with_its_reason(desk, unique):
         replay(desk.client, ["absent"])
     with pytest.raises(InvalidInput, match="Unknown section 'costs'"):
         replay(desk.client, ids, sections=["costs"])
+
+
+def test_a_failure_of_the_secret_scan_is_not_taken_for_a_change(desk, unique):
+    replies = call("look", order=1), f"It is key-{unique}."
+    task_id = desk.submit(unique, *replies, agent="scanned", secrets={"key": f"key-{unique}"})
+    with pytest.raises(TaskFailed, match="secret scan"):
+        desk.client.result(task_id, WAIT_SECONDS)
+    report = replay(desk.client, [task_id])
+    assert not report.changed and "secret_found" in report.skipped[task_id]
 
 
 def test_the_command_prints_the_chosen_sections_as_text(desk, unique):

@@ -68,6 +68,12 @@ ATTEMPTS = 4
 UNRECORDED = "This call has no recorded result, so it was not run."
 _ANY_OPINION: tuple[Opinion, ...] = (None, True, False)
 
+_NOT_REPLAYED = (
+    *(Code.SECRET_FOUND, Code.GUARD_REFUSED, Code.CHECK_FAILED),
+    *(Code.BUDGET, Code.TIME_LIMIT, Code.WORKER_LOST),
+)
+"""Failures that can't happen in a replay, which has no hooks, budgets, time limit or workers."""
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -131,10 +137,13 @@ class Playback:
         agents = recorded.agents
         is_code = recorded.task.request.plan or not all(self._now(a).uses_model for a in agents)
         newly_refused = any(
-            call.fate == "refused" != each.call.fate for call, each in zip(ruled, tape, strict=True)
+            call.fate == "refused" and each.call.fate != "refused"
+            for call, each in zip(ruled, tape, strict=True)
         )
         if is_code or (self._changes.only_policy and not newly_refused):
             return same.replace(after=before.replace(calls=tuple(ruled)))
+        if before.code in _NOT_REPLAYED:
+            return same.replace(skipped=f"it failed with {before.code}, which no replay repeats")
         if not may_ask:
             return same.replace(skipped="the replay reached its cost limit")
         progress, calls = self._start(recorded), list[ComparedCall]()
@@ -207,7 +216,8 @@ class Playback:
                 )
                 if isinstance(move, Hold):
                     _approve(turn, move)
-                number += isinstance(move, Chord | Answer)
+                if isinstance(move, Chord | Answer):
+                    number += 1
 
     async def _equip(self, turn: Turn, recorded: TaskState) -> None:
         """Give the agent what it began with in the recording, and what it names today."""
