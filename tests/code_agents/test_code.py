@@ -87,6 +87,11 @@ def test_a_step_inside_once_is_refused(cluster):
         run(cluster, "nests", "go")
 
 
+def test_code_that_nothing_can_wake_fails_and_says_where(cluster):
+    with pytest.raises(TaskFailed, match=r"has waited 0.3 seconds at flows\.py:\d+"):
+        run(cluster, "stuck", "go")
+
+
 def test_a_model_gets_tools_history_and_a_type(cluster, unique):
     cluster.model.script(unique, [call("square", n=4), call("square", n=13)], echo)
     cluster.model.script("Again", "no JSON", '{"order": "A", "cents": 1}')
@@ -196,5 +201,6 @@ def test_code_that_an_overtaken_question_ends_runs_again_on_the_message(cluster,
         cluster.client.answer(hold.id, "S")
     assert output(cluster, task) == ["S", "S"]
     assert cluster.client.task(task).prompt == "Start over."
-    _, message, cut_short, _ = cluster.client.transcript(unique)
-    assert message.content == "Start over." and "got no answer" in cut_short.content
+    said = [each.content for each in cluster.client.transcript(unique)]
+    assert said == [unique, "Start over.", '["S","S"]']
+    assert "got no answer" in cluster.client.task(task).reopened.answer

@@ -122,7 +122,7 @@ def messages_of(progress: TaskState) -> Iterator[TranscriptMessage]:
         at = event.at or progress.created
         if isinstance(event, Steered):
             yield prompt.replace(content=event.text, at=at, by=event.by)
-        elif isinstance(event, Reopened):
+        elif isinstance(event, Reopened) and not event.cut_short:
             yield prompt.replace(role="assistant", content=event.answer, at=at)
     if outcome:
         yield prompt.replace(

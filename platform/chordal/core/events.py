@@ -275,6 +275,8 @@ class Reopened(JournalEvent, frozen=True):
     """Those messages."""
     answer: str
     """What it had answered."""
+    cut_short: bool = False
+    """The message ended the run, so `answer` is only a note for models."""
 
 
 class Called(JournalEvent, frozen=True):

@@ -14,13 +14,18 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from chordal.core.errors import InvalidInput
+from chordal.core.errors import InvalidInput, TaskFailed
 
 LOOK_SECONDS = 0.2
 """How often a loop that waits for real time or for a thread looks whether it is still wanted."""
+
+STUCK_SECONDS = 60
+"""How long code may wait while it has no step, timer, socket or thread that could wake it. It
+doesn't fail at once, since a library's own thread, which the loop can't see, may be at work."""
 
 
 @dataclass(eq=False)
@@ -44,12 +49,16 @@ class _Selector(selectors.PollSelector):
         super().__init__()
         self._on_idle = on_idle
         self.waited = 0.0
+        self.silent = 0.0
+        """For how many seconds the loop has had no callback, no timer and no socket."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         """A loop passes a timeout other than 0 exactly when it has no callback ready."""
         seconds = 0 if timeout == 0 else self._on_idle(timeout)
-        if not seconds:  # The loop's own wake-up socket is not worth a system call.
-            return super().select(0) if len(self.get_map()) > 1 else []
+        has_sockets = len(self.get_map()) > 1  # Besides the loop's own wake-up socket.
+        self.silent = self.silent + seconds if timeout is None and not has_sockets else 0
+        if not seconds:
+            return super().select(0) if has_sockets else []
         start = time.monotonic()
         ready = super().select(seconds)
         self.waited += min(seconds, time.monotonic() - start) if ready else seconds
@@ -64,11 +73,11 @@ class _Loop(asyncio.SelectorEventLoop):
         self.replay = replay
         self.threads = 0
         self.contexts: WeakKeyDictionary[asyncio.Task[Any], Context] = WeakKeyDictionary()
-        self._start, self._waits = time.monotonic(), _Selector(on_idle)
-        super().__init__(self._waits)
+        self._start, self.selector = time.monotonic(), _Selector(on_idle)
+        super().__init__(self.selector)
 
     def time(self) -> float:
-        return self._start + self._waits.waited
+        return self._start + self.selector.waited
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         if (context := options.get("context")) is None:
@@ -164,6 +173,13 @@ class Replay:
         if self.task.done() or self.abandoned or not busy:
             self._loop.stop()
             return 0
+        may_wake = timeout is not None or self.pending or self._loop.threads
+        if not may_wake and self._loop.selector.silent > STUCK_SECONDS:
+            raise TaskFailed(
+                f"The agent's code has waited {STUCK_SECONDS:g} seconds at {_awaiting(self.task)} "
+                "for something that no step, timer or socket will bring. To wait for the outside "
+                "world, use `turn.wait` or `turn.once`."
+            )
         return min(timeout or LOOK_SECONDS, LOOK_SECONDS)
 
     def close(self) -> None:
@@ -182,6 +198,17 @@ class Replay:
         self.task.add_done_callback(_ignore_ending)
         self._loop.run_forever()
         self._loop.close()
+
+
+def _awaiting(task: asyncio.Task[Any]) -> str:
+    """Return the file and line of the task's innermost `await` outside asyncio."""
+    coroutine: Any = task.get_coro()
+    place = ""
+    while frame := getattr(coroutine, "cr_frame", None):
+        if not frame.f_globals.get("__name__", "").startswith("asyncio."):
+            place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        coroutine = coroutine.cr_await
+    return place
 
 
 def _ignore_ending(task: asyncio.Future[Any]) -> None:

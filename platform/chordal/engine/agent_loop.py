@@ -131,7 +131,7 @@ class AgentLoop:
         if progress.answered:  # A check or a router had to wait.
             evaluated: Move | Answer = Answer(progress.answered.output)
         elif progress.unread:
-            evaluated = await steering.cut_short(self.evaluators.evaluate(turn, hooks))
+            evaluated = await steering.cut_short(turn, self.evaluators.evaluate(turn, hooks))
         else:
             evaluated = await self.evaluators.evaluate(turn, hooks)
         if not isinstance(evaluated, Answer):

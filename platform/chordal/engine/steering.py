@@ -21,7 +21,7 @@ from chordal.core.hook import Turn
 from chordal.core.record import Record, as_text
 from chordal.core.task import Name
 from chordal.core.task_state import TaskState
-from chordal.engine.moves import Answer, Move
+from chordal.engine.moves import Answer, Chord, Move
 from chordal.engine.signals import ADMISSION_SECONDS, NotAdmitted
 from chordal.engine.stores import Stores
 from chordal.ledger import celery_messages
@@ -118,7 +118,7 @@ def _payment_for(reply: Replied | Drafted) -> Spent:
     return Spent(facts.usage, facts.model, _DISCARDED, step=reply.step)
 
 
-async def cut_short(evaluation: Awaitable[Move | Answer]) -> Move | Answer:
+async def cut_short(turn: Turn, evaluation: Awaitable[Move | Answer]) -> Move | Answer:
     """Await an agent's code while a message is unread.
 
     A hold that the message has overtaken ends this run of the code, and not the task.
@@ -128,15 +128,21 @@ async def cut_short(evaluation: Awaitable[Move | Answer]) -> Move | Answer:
     except ChordalError as error:
         if error.code != Code.DENIED:
             raise
-        return Answer(f"[{error}]")
-    return Answer("[The plan did not run.]") if isinstance(move, Hold) and move.radius else move
+        note = f"[{error}]"
+    else:
+        if not (isinstance(move, Hold) and move.radius):
+            return move
+        note = "[The plan did not run.]"
+    reopens(turn, note, cut_short=True)
+    return Chord()
 
 
-def reopens(turn: Turn, output: Any) -> bool:
+def reopens(turn: Turn, output: Any, cut_short: bool = False) -> bool:
     """Run an agent's code again on the messages that came meanwhile, if there are any.
 
     Code can't read a message midway, so it has run to its end first.
     """
     if unread := turn.progress.unread:
-        turn.add(Reopened("\n\n".join(each.text for each in unread), answer=as_text(output)))
+        text = "\n\n".join(each.text for each in unread)
+        turn.add(Reopened(text, answer=as_text(output), cut_short=cut_short))
     return bool(unread)

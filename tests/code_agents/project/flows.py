@@ -10,6 +10,9 @@ from pydantic import BaseModel
 
 import chordal
 from chordal import Call, CallDenied, CallError, CallFailed, Signal, agent, capability
+from chordal.core import replay
+
+replay.STUCK_SECONDS = 0.3
 
 
 def log(name, line):
@@ -209,3 +212,9 @@ async def confined(turn, prompt):
 @agent()
 async def nests(turn: chordal.AgentTurn, prompt):
     return await turn.once(lambda: turn.call("square", n=2))
+
+
+@agent()
+async def stuck(turn, prompt):
+    await turn.call("square", n=2)
+    await asyncio.Event().wait()
