@@ -69,6 +69,7 @@ import pytest
 def django_db_setup():
     pass
 """
+SLOW_PLUGINS = ("schemathesis", "langsmith_plugin", "hypothesispytest", "anyio", "valkey")
 TABLE = "CREATE TABLE shop_refund (cents integer); INSERT INTO shop_refund VALUES (7)"
 
 
@@ -87,7 +88,8 @@ def run_pytest(folder, database, *arguments, mode=True, **more):
     (folder / "shop").mkdir()
     for name, text in files.items():
         (folder / name).write_text(text)
-    command = [sys.executable, "-m", "pytest", "-p", "no:schemathesis", "--tb=short", *arguments]
+    unused = [f"-pno:{plugin}" for plugin in SLOW_PLUGINS]
+    command = [sys.executable, "-m", "pytest", *unused, "--tb=short", *arguments]
     environment = {name: v for name, v in os.environ.items() if not name.startswith("PYTEST_")}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 

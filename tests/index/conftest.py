@@ -8,7 +8,15 @@ from chordal.core.capability import Definition
 from chordal.core.catalog import Catalog
 from chordal.core.memory import RetrievalSettings
 from chordal.search.capabilities import open_index
-from support.stores import embedded, oceanbase, pgvector, pgvector_server, qdrant, store  # noqa: F401
+from support.stores import (  # noqa: F401
+    embedded,
+    model_loaded_once,
+    oceanbase,
+    pgvector,
+    pgvector_server,
+    qdrant,
+    store,
+)
 
 TOOLS = {
     "read_file": "Return the text of a file.",

@@ -4,7 +4,15 @@ import sys
 import pytest
 
 from chordal_workers.testing.cluster import WAIT_SECONDS, Cluster
-from support.stores import embedded, oceanbase, pgvector, pgvector_server, qdrant, store  # noqa: F401
+from support.stores import (  # noqa: F401
+    embedded,
+    model_loaded_once,
+    oceanbase,
+    pgvector,
+    pgvector_server,
+    qdrant,
+    store,
+)
 
 PROJECT = """
 capabilities: [shop]

@@ -6,11 +6,14 @@ place. Tests share the engines, so each needs a `collection_prefix` of its own.
 
 import subprocess
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from chordal.config.settings import Settings
+from chordal.core.memory import EmbeddingSettings
+from chordal.search.embeddings.local import LocalModel
 from chordal.search.stores import connect
 from support.postgres import Postgres, find_programs
 from support.programs import missing
@@ -55,6 +58,23 @@ def qdrant(monkeypatch):
     monkeypatch.setattr(client, "close", lambda: None)
     monkeypatch.setattr(qdrant_server, "connect", lambda *_: client)
     return {"qdrant_url": "http://qdrant.invalid"}
+
+
+@cache
+def _default_model():
+    return LocalModel(EmbeddingSettings(), Path())
+
+
+@pytest.fixture(autouse=True)
+def model_loaded_once(monkeypatch):
+    """The default embedding model has no state, so one copy serves this process's tests."""
+
+    def load(settings, project):
+        return (
+            _default_model() if settings == EmbeddingSettings() else LocalModel(settings, project)
+        )
+
+    monkeypatch.setattr("chordal.search.embeddings.local.LocalModel", load)
 
 
 @pytest.fixture
