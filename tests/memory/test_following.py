@@ -25,7 +25,7 @@ def test_an_index_is_rebuilt_from_the_archive_and_loses_what_was_erased(
     settings = Settings(**{"home": tmp_path} | store)
     archive, link = Archive(settings.archive_url), Link(redis_server.url)
     archive.migrate()
-    memory = Memory(settings, RetrievalSettings(), Ledger(link), None, archive, patience=60)
+    memory = Memory(settings, RetrievalSettings(), Ledger(link), archive, patience=60)
 
     def indexed():
         payloads = memory.index().past.tasks.store.payloads(EVERYWHERE).values()

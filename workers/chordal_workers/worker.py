@@ -178,7 +178,7 @@ class Worker:
         )
         self.publisher = Publisher(self.stores, identity)
         retrieval = self.project.config.retrieval
-        self.memory = Memory(self.settings, retrieval, ledger, self.stores.catalog, archive)
+        self.memory = Memory(self.settings, retrieval, ledger, archive)
         self.cleanup.callback(self.memory.close)
 
     def _serve_turns(self) -> None:

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from threading import Lock
 from typing import Any
 
 from sqlalchemy import (
@@ -50,6 +51,7 @@ class Database:
         self.is_sqlite = self.url.drivername == "sqlite"
         self._engine = _sqlite(self.url) if self.is_sqlite else _postgresql(self.url)
         self._kept: PoolProxiedConnection | None = None
+        self._keeping = Lock()
 
     def __str__(self) -> str:
         """Where it is, without credentials."""
@@ -74,26 +76,27 @@ class Database:
             return connection.execute(query).all()
 
     def among(self, table: str, column: str, values: Sequence[str]) -> set[str]:
-        """Those of the values that a column has. One thread at a time may call this.
+        """Return those of the values that a column has.
 
         Each new task waits for this query, so it goes straight to the driver, on a connection
         that is kept.
         """
         marks = ", ".join(["?" if self.is_sqlite else "%s"] * len(values))
         query = f"SELECT {column} FROM {table} WHERE {column} IN ({marks})"
-        if kept := self._kept:
-            try:
-                cursor = kept.cursor()
-                cursor.execute(query, values)
-                found = {row[0] for row in cursor.fetchall()}
-                kept.rollback()
-                return found
-            except self._engine.dialect.loaded_dbapi.Error:  # It may only have been closed.
-                self._kept = None
-                kept.invalidate()
-        with self.connect() as connection:
-            found = set(connection.exec_driver_sql(query, tuple(values)).scalars())
-            self._kept = self._engine.raw_connection()
+        with self._keeping:
+            if kept := self._kept:
+                try:
+                    cursor = kept.cursor()
+                    cursor.execute(query, values)
+                    found = {row[0] for row in cursor.fetchall()}
+                    kept.rollback()
+                    return found
+                except self._engine.dialect.loaded_dbapi.Error:  # It may only have been closed.
+                    self._kept = None
+                    kept.invalidate()
+            with self.connect() as connection:
+                found = set(connection.exec_driver_sql(query, tuple(values)).scalars())
+                self._kept = self._engine.raw_connection()
         return found
 
     @contextmanager

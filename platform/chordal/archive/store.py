@@ -1,11 +1,9 @@
 """Storing finished tasks, and finding them again."""
 
 import logging
-import time
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from math import inf
-from threading import Lock
+from time import monotonic
 
 from sqlalchemy import (
     ColumnElement,
@@ -34,46 +32,6 @@ logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 5
 """For how long the archive is not asked after a failure, since each try may wait for a timeout."""
-
-
-@dataclass
-class _Batch:
-    ids: list[str] = field(default_factory=list)
-    found: set[str] | None = None
-
-
-class Ids:
-    """Threads that ask while a query runs share the next one."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._next = _Batch()
-        self._joining, self._querying = Lock(), Lock()
-        self._paused_until = 0.0
-
-    def has(self, task_id: str) -> bool:
-        with self._joining:
-            batch = self._next
-            batch.ids.append(task_id)
-        with self._querying:
-            if batch.found is None:
-                with self._joining:
-                    if self._next is batch:
-                        self._next = _Batch()
-                batch.found = self._find(batch.ids)
-        return task_id in batch.found
-
-    def _find(self, ids: list[str]) -> set[str]:
-        if time.monotonic() < self._paused_until:
-            return set()
-        try:
-            return self._database.among(tables.tasks.name, "id", ids)
-        except Unavailable as error:
-            logger.warning("New tasks' ids are checked against Redis alone. %s", error)
-            self._paused_until = time.monotonic() + PAUSE_SECONDS
-            return set()
-
-
 _TASK, _ERASURE = tables.tasks.c, tables.erasures.c
 _JOURNALS = select(_TASK.sequence, tables.journals.c.events).join(tables.journals)
 
@@ -83,7 +41,7 @@ class Archive:
 
     def __init__(self, url: str) -> None:
         self.database = Database(url)
-        self._known_ids = Ids(self.database)
+        self._paused_until = 0.0
 
     def migrate(self) -> None:
         """Make or update the tables. Call it once before anything else."""
@@ -103,8 +61,15 @@ class Archive:
         with self.database.transaction() as connection:
             connection.execute(update(tables.archive).where(lower).values(watermark=time))
 
-    def has(self, task_id: str) -> bool:
-        return self._known_ids.has(storable(task_id))
+    def has(self, task_ids: Sequence[str]) -> list[bool]:
+        ids, found = [*map(storable, task_ids)], set()
+        try:
+            if monotonic() >= self._paused_until:
+                found = self.database.among(tables.tasks.name, "id", ids)
+        except Unavailable as error:
+            logger.warning("New tasks' ids are checked against Redis alone. %s", error)
+            self._paused_until = monotonic() + PAUSE_SECONDS
+        return [id in found for id in ids]
 
     def ended(self, task_ids: Collection[str]) -> list[tuple[str, float]]:
         ids = [*map(storable, task_ids)]

@@ -134,7 +134,7 @@ class AsyncClient:
         If you give a `task_id`, submitting it again changes nothing. `is_new` says that you have
         only just made that id, which spares a look in the archive.
         """
-        if task_id and not is_new and await in_thread(self.stores.archive.has, task_id):
+        if task_id and not is_new and await self.stores.is_archived(task_id):
             return task_id
         task = await lifecycle.prepare(self.stores, task_id or str(uuid.uuid4()), request)
         if self.settings.model and not (request.model or task.agent.model):

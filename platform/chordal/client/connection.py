@@ -102,7 +102,7 @@ class Connection:
     def _open_memory(self) -> "Memory":
         from chordal.search.memory import Memory
 
-        parts = self.stores.ledger, self.stores.catalog, self.archive
+        parts = self.stores.ledger, self.archive
         memory = Memory(self.settings, self.config().retrieval, *parts, self.catch_up_seconds)
         self._cleanup.callback(memory.close)
         return memory

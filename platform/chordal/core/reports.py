@@ -117,8 +117,8 @@ class History(Protocol):
 
     def raise_watermark(self, time: float) -> None: ...
 
-    def has(self, task_id: str) -> bool:
-        """Whether a stored task has this id. Unlike the rest, it says no during an outage."""
+    def has(self, task_ids: Sequence[str]) -> list[bool]:
+        """Say for each id whether a stored task has it. During an outage the answer is no."""
 
     def ended(self, task_ids: Collection[str]) -> list[tuple[str, float]]:
         """The id and the time of creation of each stored or erased task with one of these ids."""

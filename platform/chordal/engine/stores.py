@@ -13,6 +13,7 @@ from chordal.core.reports import CorrelationKey, History
 from chordal.core.task import Scope, Summary, Task, TaskFilter
 from chordal.core.task_state import TaskState
 from chordal.ledger import celery_messages
+from chordal.ledger.batcher import Batcher
 from chordal.ledger.ledger import Ledger
 from chordal.ledger.records import Route
 
@@ -39,6 +40,13 @@ class Stores:
         """Its methods block too."""
         self.withhold: Callable[[TaskState], Awaitable[TaskState]] = _as_it_is
         """Takes text that no mask has seen out of an ended task. A worker sets it."""
+        self._archived_ids = Batcher[str, bool](
+            lambda ids: in_thread(archive.has, ids), serial=True
+        )
+
+    def is_archived(self, task_id: str) -> Awaitable[bool]:
+        """Say whether the archive has this id. Each new task asks, so callers share a query."""
+        return self._archived_ids.add(task_id)
 
     async def task(self, task_id: str, often: bool = False) -> TaskState:
         """Return a task's state, or raise `NotFound`.

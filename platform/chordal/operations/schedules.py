@@ -50,7 +50,7 @@ async def fire(stores: Stores, policy: Policy, schedule: Schedule, due: int, now
         now - due > LATE_SECONDS and await _state(stores, task_id)
     ):
         return task_id
-    if await in_thread(stores.archive.has, task_id):  # Redis has come back from an older copy.
+    if await stores.is_archived(task_id):  # Redis has come back from an older copy.
         return task_id
     if twin := await plans.open_twin(stores, request):
         return twin

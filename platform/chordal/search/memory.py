@@ -31,7 +31,6 @@ from chordal.core.reports import Stats, StatsFilter
 from chordal.core.task import Key
 from chordal.core.task_state import TaskState
 from chordal.core.tenants import Erasure, tenant_id
-from chordal.ledger.catalog import CatalogStore
 from chordal.ledger.ledger import Ledger
 
 if TYPE_CHECKING:  # These are slow to import, and most processes need none of them.
@@ -70,7 +69,6 @@ class Memory:
         settings: Settings,
         retrieval: RetrievalSettings,
         ledger: Ledger,
-        catalog: CatalogStore,
         archive: "Archive",
         patience: float = 0,
     ) -> None:
@@ -78,7 +76,6 @@ class Memory:
         self._settings = settings
         self._retrieval = retrieval
         self._ledger = ledger
-        self._catalog = catalog
         self._archive = archive
         self._patience = patience
         self._lock = Lock()
@@ -144,7 +141,7 @@ class Memory:
     def offer(self, call: Call, query: str, limit: int) -> list[Definition]:
         """Add the best capabilities that the call's task may use to those it is offered."""
         offered = TaskState.of(call.journal()).offered
-        catalog = concurrency.run(self._catalog.current())
+        catalog = concurrency.run(self._ledger.catalog.current())
         if (room := MAX_OFFERED - 1 - len(offered)) < 1:  # The last place is for `read_result`.
             raise CallError("No more capabilities can be added to this task. Use those it has.")
         matches = self.capabilities(

@@ -15,7 +15,6 @@ from kombu.utils.json import dumps
 from pydantic_core import from_json, to_json
 
 from chordal import concurrency
-from chordal.concurrency import in_thread
 from chordal.core.errors import IdInUse, InvalidInput, TaskCancelled, TaskFailed
 from chordal.core.plan import Plan
 from chordal.core.task import Request
@@ -100,14 +99,12 @@ async def arrive(
         task = lifecycle.bind(await stores.catalog.as_delivered(), task_id, read(args, kwargs))
         task = await files.attach_patiently(stores, task)
     except InvalidInput:
-        if not (
-            await stores.queries.knows(task_id) or await in_thread(stores.archive.has, task_id)
-        ):
+        if not (await stores.queries.knows(task_id) or await stores.is_archived(task_id)):
             raise
         request = None  # It may have been redelivered after the catalog changed.
     else:
         request = task.request
-        if not await in_thread(stores.archive.has, task_id):
+        if not await stores.is_archived(task_id):
             trace = {name: headers[name] for name in TRACE_HEADERS if headers.get(name)}
             scope = lifecycle.scope_of(task, headers.get("root_id"), trace)
             with suppress(IdInUse):
