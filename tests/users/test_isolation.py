@@ -141,9 +141,11 @@ class Person:
 
     def settle(self, task_id):
         """Approve what the task waits for. Returns whether it has ended."""
-        for hold in self.http("GET", "/holds?details=true").json():
-            self.http("POST", f"/holds/{hold['id']}/approve")
-        return self.http("GET", f"/tasks/{task_id}").json().get("finished")
+        task = self.http("GET", f"/tasks/{task_id}").json()
+        if task.get("holds") or task.get("finished"):
+            for hold in self.http("GET", "/holds?details=true").json():
+                self.http("POST", f"/holds/{hold['id']}/approve")
+        return task.get("finished")
 
     def look_around(self, others):
         """Ask for everything, also with the names and ids of another."""
