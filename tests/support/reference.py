@@ -36,6 +36,9 @@ def one_line(text):
 
 
 def table(head, rows):
+    if "Meaning" in head:
+        bare = [row[0] for row in rows if not row[head.index("Meaning")]]
+        assert not bare, f"{bare} need a description, among {[row[0] for row in rows]}"
     lines = [head, ["---"] * len(head), *rows]
     return "\n" + "".join(f"| {' | '.join(map(one_line, line))} |\n" for line in lines)
 
@@ -271,7 +274,8 @@ def docstrings(cls):
 def field_docstrings(name, properties):
     """Of the class behind an object."""
     for cls in (*subclasses(chordal.Record), ChatRequest):
-        if cls.__name__ == name and {*properties} <= {*inspect.signature(cls).parameters}:
+        known = cls.__annotations__ if cls is ChatRequest else cls.model_fields
+        if cls.__name__ == name and {*properties} <= {*known}:
             # A plan's request has fields of a task's.
             return (docstrings(Request) if issubclass(cls, chordal.Plan) else {}) | docstrings(cls)
     return {}

@@ -21,7 +21,9 @@ router = APIRouter(tags=["conversations"])
 
 class Whose(Record):
     tenant: Key | None = None
+    """The conversation's tenant, if the token names none."""
     user: Key | None = None
+    """The conversation's user, if the token names none."""
 
 
 class TranscriptQuery(Whose, TranscriptPage):

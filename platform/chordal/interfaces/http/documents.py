@@ -1,6 +1,8 @@
 """Routes that add, search, list and delete a tenant's documents."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
 
 from chordal.core.corpus import Content, DocumentQuery, DocumentSummary, Passage, TextDocument
 from chordal.core.errors import Forbidden
@@ -9,10 +11,14 @@ from chordal.interfaces.http.access import Access, Caller, needs
 from chordal.interfaces.http.tasks import link_next
 
 router = APIRouter(tags=["documents"])
+Tenant = Annotated[
+    str | None, Query(description="Whose documents. By default, the token's tenant.")
+]
 
 
 class DocumentBatch(Record):
     documents: list[TextDocument]
+    """The documents to add or replace."""
 
 
 class Changed(Record):
@@ -21,7 +27,7 @@ class Changed(Record):
 
 
 @router.post("/documents")
-async def add_documents(caller: Caller, body: DocumentBatch, tenant: str | None = None) -> Changed:
+async def add_documents(caller: Caller, body: DocumentBatch, tenant: Tenant = None) -> Changed:
     """Add documents, and replace those that have the same ids."""
     owner = _owner(caller, tenant, write=True)
     return Changed(changed=await caller.client.documents.add_many(body.documents, owner))
@@ -29,7 +35,7 @@ async def add_documents(caller: Caller, body: DocumentBatch, tenant: str | None 
 
 @router.post("/documents/search")
 async def search_documents(
-    caller: Caller, body: DocumentQuery, tenant: str | None = None
+    caller: Caller, body: DocumentQuery, tenant: Tenant = None
 ) -> list[Passage]:
     """Find the passages that best match a query. Each has an id to cite."""
     owner = _owner(caller, tenant)
@@ -41,9 +47,9 @@ async def list_documents(
     caller: Caller,
     request: Request,
     response: Response,
-    tenant: str | None = None,
-    after: str = "",
-    limit: int = 100,
+    tenant: Tenant = None,
+    after: Annotated[str, Query(description="For the next page, the last document's id.")] = "",
+    limit: Annotated[int, Query(description="The most documents to return.")] = 100,
 ) -> list[DocumentSummary]:
     """List documents in order of id. After a full page, the `Link` header leads to the next."""
     found = await caller.client.documents.list(_owner(caller, tenant), limit, after)
@@ -53,9 +59,7 @@ async def list_documents(
 
 
 @router.put("/documents/{id:path}")
-async def put_document(
-    caller: Caller, id: str, body: Content, tenant: str | None = None
-) -> Changed:
+async def put_document(caller: Caller, id: str, body: Content, tenant: Tenant = None) -> Changed:
     """Add a document, or replace the one with this id."""
     owner = _owner(caller, tenant, write=True)
     added = await caller.client.documents.add(id, body.text, body.metadata, owner)
@@ -63,12 +67,12 @@ async def put_document(
 
 
 @router.get("/documents/{id:path}")
-async def get_document(caller: Caller, id: str, tenant: str | None = None) -> TextDocument:
+async def get_document(caller: Caller, id: str, tenant: Tenant = None) -> TextDocument:
     return await caller.client.documents.get(id, _owner(caller, tenant))
 
 
 @router.delete("/documents/{id:path}")
-async def delete_document(caller: Caller, id: str, tenant: str | None = None) -> Changed:
+async def delete_document(caller: Caller, id: str, tenant: Tenant = None) -> Changed:
     await caller.client.documents.delete(id, _owner(caller, tenant, write=True))
     return Changed(changed=1)
 

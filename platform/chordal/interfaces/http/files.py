@@ -27,9 +27,13 @@ _BYTES: dict[str, Any] = {"content": {"*/*": {"schema": {"type": "string", "form
 
 class StoredFile(Record):
     id: str
+    """The id by which the file is downloaded, or given to a task."""
     name: str
+    """The file's name."""
     media_type: str
+    """Such as `image/png`."""
     size: int
+    """Its size in bytes."""
 
     @classmethod
     def of(cls, attachment: Attachment) -> "StoredFile":
@@ -40,9 +44,9 @@ class StoredFile(Record):
 async def upload_file(
     caller: Caller,
     request: Request,
-    name: str = "",
-    tenant: Annotated[Name | None, Query()] = None,
-    user: Annotated[Name | None, Query()] = None,
+    name: Annotated[str, Query(description="The file's name.")] = "",
+    tenant: Annotated[Name | None, Query(description="The tenant whose tasks may use it.")] = None,
+    user: Annotated[Name | None, Query(description="The only user who may use it.")] = None,
 ) -> StoredFile:
     """Upload a file, as the body or in a form. Then give its `id` in a task's `files`."""
     tenant, user = caller.tenant(tenant), caller.user(user)

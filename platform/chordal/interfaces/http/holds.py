@@ -22,6 +22,7 @@ router = APIRouter(tags=["holds"])
 
 class Denial(Record):
     note: str | None = None
+    """A comment for the record. For a denied call, the model sees it."""
 
 
 class Approval(Denial):
@@ -31,23 +32,28 @@ class Approval(Denial):
 
 class Answer(Denial):
     value: Any
+    """The answer to the question, or the result of the interrupted call."""
 
 
 class HoldDetails(Hold):
     decision: Decision | None
+    """Null while the hold is open."""
 
 
 class Sibling(Record):
     capability: str
+    """The name of the call's capability."""
     arguments: str
     """In brief, and as an approver has edited them."""
     state: Literal["held", "running", "succeeded", "failed"]
+    """Where the call stands."""
 
 
 class HoldCard(Hold):
     """A hold with what led to it."""
 
     agent: str
+    """The name of the task's agent."""
     prompt: str
     """Its first 500 characters."""
     siblings: list[Sibling]

@@ -20,7 +20,9 @@ router = APIRouter(tags=["overview"])
 
 class CapabilityFilter(Record):
     query: str | None = Field(None, max_length=10_000)
+    """What to search for."""
     limit: int | None = Field(None, gt=0)
+    """The most capabilities to return."""
     tenant: Name | None = None
     """Whose past tasks count in a search."""
     agent: Name | None = None
@@ -29,18 +31,23 @@ class CapabilityFilter(Record):
 
 class Listed(Definition):
     score: float | None = None
+    """How well it matches the `query`."""
     why: dict[str, float] | None = None
     """What each signal adds to the score."""
 
 
 class OfferFilter(Record):
     prompt: str = Field(max_length=10_000)
+    """The task's prompt."""
     agent: Name | None = None
+    """The task's agent."""
     tenant: Name | None = None
+    """The task's tenant."""
 
 
 class Subject(Record):
     name: Name
+    """The name of a capability or an agent."""
     kind: Literal["capability", "agent"] | None = None
     """Needed only for a capability that has an agent's name."""
 

@@ -22,10 +22,12 @@ router = APIRouter(tags=["tasks"])
 
 class Submitted(Record):
     id: str
+    """The task's id."""
 
 
 class Standing(Submitted):
     state: State
+    """Where the task stands now."""
 
 
 class Details(Summary):
@@ -36,6 +38,7 @@ class Details(Summary):
     messages: list[str]
     """What was said to it while it was under way."""
     output: Any
+    """The task's answer, once it has succeeded."""
     files: list[StoredFile]
     """The files that its calls returned, once it has ended."""
     holds: list[Hold]
@@ -50,20 +53,25 @@ class Retry(Record):
     from_turn: int | None = None
     """For a fork: the first turn to take anew."""
     limits: Limits = Limits()
+    """Limits that override the origin's."""
     model: Name | None = None
+    """A model in place of the origin's."""
     secrets: dict[str, str] = Field({}, repr=False)
     """The origin's were deleted when it ended."""
 
 
 class SignalRequest(Record):
     name: Name
+    """The signal's name."""
     value: Any = None
+    """What the wait gets."""
     key: Name | None = None
     """Sending again with the same key changes nothing."""
 
 
 class MessageRequest(Record):
     text: str
+    """The message."""
     key: Name | None = None
     """Sending again with the same key changes nothing."""
 
