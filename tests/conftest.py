@@ -57,6 +57,18 @@ class Scheduling(LoadFileScheduling):
         return folder if folder in TOGETHER else super()._split_scope(nodeid)
 
 
+class Folder(pytest.Package):
+    """Ends a `package` fixture with its folder. An `__init__.py` would too, but `tests/agents` and
+    `tests/http` would then hide the libraries of those names."""
+
+    def setup(self):
+        pass
+
+
+def pytest_collect_directory(path, parent):
+    return Folder.from_parent(parent, path=path)
+
+
 def pytest_xdist_make_scheduler(config, log):
     return Scheduling(config, log)
 

@@ -150,6 +150,7 @@ def test_sigterm_finishes_what_runs_and_takes_nothing_new(tmp_path):
         go.set()
         assert rig.output(turn) == "answered"
         until(lambda: not rig.raw.keys("chordal:taken:chordal.tasks*"))
+        until(lambda: not rig.raw.info("clients")["blocked_clients"])  # Its last wait for work.
         rig.submit("too late", search=0)
         assert worker.poll() is None
         rig.release("draining")

@@ -47,7 +47,7 @@ for number in range(130):
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shop(tmp_path_factory):
     files = {"chordal.yaml": PROJECT, "shop.py": TOOLS}
     with Cluster(tmp_path_factory.mktemp("shop"), files) as cluster:

@@ -8,7 +8,7 @@ from support.notion import TOKEN, Notion
 from support.plugins import require_sandbox
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def notion():
     with closing(Notion()) as server:
         yield server
@@ -46,7 +46,7 @@ class Desk:
         return [request for request in self.model.seen(prompt) if "tools" in request]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def open_desk(notion):
     require_sandbox("auto")
 

@@ -1,1 +1,0 @@
-"""A package, so that its browser and servers end with its last test."""
