@@ -221,7 +221,9 @@ def console(url: str, task_id: str) -> None:
         return (performance.now() - start) / 1000;
     }"""
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium-headless-shell")
+        ).new_page()
         page.goto(f"{url}/#token={TOKEN}")
         page.wait_for_selector(".hold")
         for each in pages.items():

@@ -10,6 +10,8 @@ from xdist.scheduler import LoadFileScheduling
 
 from support import fork_server, programs, samples
 from support.plugins import require_sandbox
+from support.postgres import postgres, postgres_url  # noqa: F401
+from support.stores import oceanbase, pgvector, pgvector_server  # noqa: F401
 from support.streams import halfway  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -40,6 +42,7 @@ TOGETHER = (
     "console",
     "contract",
     "engine",
+    "files",
     "memory",
     "notion",
     "operations",
@@ -53,6 +56,8 @@ FIRST = ("llm/test_local", "faults", "deploy", "cli", "notifications", "http", "
 
 class Scheduling(LoadFileScheduling):
     def _split_scope(self, nodeid):
+        if "oceanbase" in nodeid:  # Its server is slow to start.
+            return "oceanbase"
         folder = nodeid.removeprefix("tests/").partition("/")[0]
         return folder if folder in TOGETHER else super()._split_scope(nodeid)
 

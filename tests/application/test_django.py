@@ -8,7 +8,6 @@ import pytest
 
 from chordal_workers.testing.cluster import Cluster, until
 from chordal_workers.testing.model import call
-from support.postgres import postgres  # noqa: F401
 
 PROJECT = Path(__file__).parent / "project"
 FILES = {
@@ -31,7 +30,7 @@ KINDS = ("session", "session_async", "session_thread")
 
 
 @pytest.fixture(scope="module")
-def admin(postgres):  # noqa: F811
+def admin(postgres):
     with psycopg.connect(postgres.new_database(), autocommit=True) as connection:
         connection.execute(SCHEMA)
         yield connection

@@ -9,8 +9,6 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from support.postgres import postgres  # noqa: F401
-
 MODELS = """
 from django.db import models
 
@@ -108,7 +106,7 @@ def test_on_sqlite(tmp_path, sqlite):
     assert "2 passed" in output, output
 
 
-def test_on_postgresql_under_xdist(tmp_path, postgres):  # noqa: F811
+def test_on_postgresql_under_xdist(tmp_path, postgres):
     with psycopg.connect(postgres.new_database(), autocommit=True) as connection:
         connection.execute(TABLE)
         database = {"ENGINE": "django.db.backends.postgresql", "NAME": connection.info.dbname}

@@ -3,7 +3,6 @@ from contextlib import closing
 import pytest
 
 from chordal.archive.store import Archive
-from support.postgres import postgres, postgres_url  # noqa: F401
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

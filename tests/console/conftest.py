@@ -11,7 +11,6 @@ from chordal_workers.testing.cluster import WAIT_SECONDS
 from support import samples
 from support.browser import PROGRAM, chromium
 from support.host import KEY
-from support.postgres import postgres  # noqa: F401
 from support.programs import require
 from support.served import Served
 
@@ -42,7 +41,7 @@ def sqlite(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def postgresql(tmp_path_factory, postgres):  # noqa: F811
+def postgresql(tmp_path_factory, postgres):
     url = postgres.new_database()
     with serving(tmp_path_factory.mktemp("console"), CHORDAL_DATABASE_URL=url) as cluster:
         yield cluster

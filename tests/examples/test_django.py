@@ -6,12 +6,10 @@ from pathlib import Path
 
 import psycopg
 
-from support.postgres import postgres  # noqa: F401
-
 EXAMPLE = Path(__file__).parents[2] / "examples" / "django"
 
 
-def test_the_examples_own_tests_pass_on_postgresql(postgres, tmp_path):  # noqa: F811
+def test_the_examples_own_tests_pass_on_postgresql(postgres, tmp_path):
     with psycopg.connect(postgres.url(), autocommit=True) as connection:
         connection.execute("CREATE ROLE example LOGIN CREATEDB PASSWORD 'example'")
     server = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "PGUSER": "example"}

@@ -8,15 +8,7 @@ from chordal.core.capability import Definition
 from chordal.core.catalog import Catalog
 from chordal.core.memory import RetrievalSettings
 from chordal.search.capabilities import open_index
-from support.stores import (  # noqa: F401
-    embedded,
-    model_loaded_once,
-    oceanbase,
-    pgvector,
-    pgvector_server,
-    qdrant,
-    store,
-)
+from support.stores import embedded, model_loaded_once, qdrant, store  # noqa: F401
 
 TOOLS = {
     "read_file": "Return the text of a file.",

@@ -4,15 +4,7 @@ import sys
 import pytest
 
 from chordal_workers.testing.cluster import WAIT_SECONDS, Cluster
-from support.stores import (  # noqa: F401
-    embedded,
-    model_loaded_once,
-    oceanbase,
-    pgvector,
-    pgvector_server,
-    qdrant,
-    store,
-)
+from support.stores import embedded, model_loaded_once, qdrant, store  # noqa: F401
 
 PROJECT = """
 capabilities: [shop]

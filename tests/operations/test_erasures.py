@@ -6,7 +6,6 @@ import pytest
 from chordal.archive.memories import Memories
 from chordal.archive.store import Archive
 from support.journals import NOW, decided, finished
-from support.postgres import postgres, postgres_url  # noqa: F401
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -1,4 +1,4 @@
-"""A real PostgreSQL for tests. Import `postgres` and `postgres_url` where they are needed."""
+"""A real PostgreSQL for tests."""
 
 import os
 import shutil

@@ -9,6 +9,8 @@ from typing import Any
 from chordal.config.settings import Settings
 
 _FILE = "up.json"
+_TURN = "up.lock"
+"""Commands look one at a time, or one could take another's lock for that of `chordal up`."""
 
 
 @contextmanager
@@ -23,9 +25,11 @@ def announce(settings: Settings, facts: dict[str, Any]) -> Iterator[None]:
 def find(settings: Settings) -> dict[str, Any] | None:
     """Return what a running `chordal up` announced, or None if it doesn't run."""
     try:
-        with (settings.home / _FILE).open() as file:
+        with (settings.home / _FILE).open() as file, (settings.home / _TURN).open("a") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
             except BlockingIOError:
                 return dict(json.loads(file.read() or "{}"))
     except (FileNotFoundError, NotADirectoryError):

@@ -136,7 +136,7 @@ class Server:
             case "tools/list", _:
                 if request.params.get("cursor"):
                     raise MCPError(types.INVALID_PARAMS, "The list has only one page.")
-                return {"tools": await self._tools.listed()} | uncached
+                return {"tools": await self._tools.listed(request.caller)} | uncached
             case "initialize", False:
                 asked = types.InitializeRequestParams.model_validate(request.params)
                 known = asked.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS

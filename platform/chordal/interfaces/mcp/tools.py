@@ -3,7 +3,7 @@
 import asyncio
 import json
 from base64 import b64encode
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -102,8 +102,14 @@ class Tools:
         named = any(fnmatchcase(name, glob) for glob in self._config.serve.mcp)
         return named and name not in (FINDER, PAGER) and not self._config.policy.denies(name)
 
-    async def listed(self) -> list[Json]:
-        offered = sorted((await self._current()).values(), key=lambda each: each.name)
+    async def _open_to(self, caller: Access, definitions: Iterable[Definition]) -> list[Definition]:
+        """Leave out the agents that the caller's token may not use."""
+        barred = self._catalog.agents.keys() - await caller.agents()
+        return [each for each in definitions if each.name not in barred]
+
+    async def listed(self, caller: Access) -> list[Json]:
+        offered = await self._open_to(caller, (await self._current()).values())
+        offered.sort(key=lambda each: each.name)
         if self._config.serve.mcp_search:
             offered = [SEARCH, CALL, *(each for each in offered if not each.searchable)]
         return [*map(self._described, offered)]
@@ -152,7 +158,8 @@ class Tools:
             given["query"], given["limit"], tenant, only=only
         )
         definitions = (self._catalog.capabilities.get(match.name) for match in found)
-        return success({"tools": [self._described(each) for each in definitions if each]})
+        usable = await self._open_to(caller, filter(None, definitions))
+        return success({"tools": [*map(self._described, usable)]})
 
     async def _earlier(self, caller: Access, key: str) -> OpenCall | None:
         if task_id := (await self._unanswered.recall(key)).get("task"):
