@@ -141,7 +141,13 @@ def test_a_tenants_token_calls_as_that_tenant_and_sees_no_errors_text(served):
     assert served.api(None).post("/mcp", json=message("add")).status_code == 401
 
 
-def test_a_token_calls_no_agent_but_its_own(served, unique):
+def test_a_token_sees_and_calls_no_agent_but_its_own(served, unique):
+    def listed(token):
+        request = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+        tools = served.api(token).post("/mcp", json=request).json()["result"]["tools"]
+        return {tool["name"] for tool in tools}
+
+    assert listed("bot") - listed("kiosk") == {"clerk"}
     result = served.api("kiosk").post("/mcp", json=message("clerk", prompt=unique)).json()["result"]
     assert result["isError"] and "may not use the agent 'clerk'" in texts(result)[0]
     assert not served.model.seen(unique)

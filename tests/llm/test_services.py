@@ -128,7 +128,7 @@ def test_the_doctor_sees_whether_tools_work(provider):
     assert diagnosis() == "m answers, and calls tools."
     assert [tool["function"]["name"] for tool in provider.received[-1].body["tools"]] == ["ping"]
     provider.says({"content": '<tool_call>{"name": "ping", "arguments": {}}</tool_call>'})
-    assert isinstance(line := diagnosis(), doctor.Worry) and "calls_in_text" in line
+    assert isinstance(line := diagnosis(), doctor.Caution) and "calls_in_text" in line
     provider.sends({"error": {"message": "m does not support tools"}}, status=400)
     with pytest.raises(Exception, match="does not support tools"):
         diagnosis()

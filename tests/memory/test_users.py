@@ -15,10 +15,10 @@ ASK = "Refund my order, the parcel was damaged"
 
 
 def test_no_user_is_shown_anothers_tasks_or_notes(shop, unique):
-    def shown(user):
+    def shown(user, prompt=ASK):
         """Return all that a task's model is sent: the briefing, and what `recall` finds."""
         recall = call("recall", query="damaged parcel", limit=20)
-        shop.run(ASK, recall, "Done.", agent="clerk", tenant=unique, user=user)
+        shop.run(prompt, recall, "Done.", agent="clerk", tenant=unique, user=user)
         return json.dumps(shop.model.requests[-1]["messages"])
 
     tasks = {}
@@ -28,7 +28,10 @@ def test_no_user_is_shown_anothers_tasks_or_notes(shop, unique):
         tasks[user] = shop.run(f"{ASK}: {user}-order", note, echo, **fields)["id"]
     shop.client.memory.remember("Damaged parcels are refunded in full.", unique)
     for user, other in (("ann", "bob"), ("bob", "ann")):
-        seen = until(lambda user=user: (text := shown(user)).count(f"{user}-order") >= 2 and text)
+        # Each try is remembered too. With `ASK`, they would crowd the task out of the briefing.
+        until(lambda user=user: f"{user}-order" in shown(user, "Sing"))
+        seen = shown(user)
+        assert seen.count(f"{user}-order") >= 2
         assert seen.count(f"{user}-street") == seen.count("in full") == 2
         assert f"{other}-order" not in seen and f"{other}-street" not in seen
     for stranger in ("carl", None):

@@ -100,10 +100,11 @@ def test_each_time_fires_once_across_workers_and_kills(cluster):
     others = [cluster.worker("approvals") for _ in range(2)]
     for worker in others:
         worker.ready()
+    until(lambda: slot_of(cluster, "often").due > first)
     for worker in cluster.processes:
         worker.stop()
     cluster.start_as_one()
-    last = int(time.time())
+    last = int(time.time()) + 1
     until(lambda: slot_of(cluster, "often").due > last)
     schedule = cluster.client.catalog().schedules["often"]
     ids = fired(cluster, "often")
