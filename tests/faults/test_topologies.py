@@ -198,6 +198,16 @@ def test_a_move_of_the_slot_loses_and_repeats_nothing(sharded):
     assert sharded.client.forget("waits").tasks == 1
 
 
+def test_a_celery_client_gets_a_result_whose_announcement_it_missed(sharded, unique):
+    backend = sharded.stock.backend
+    stored = backend.encode({"task_id": unique, "status": "SUCCESS", "result": "found"})
+
+    def store_unannounced():
+        backend.client.set(backend.get_key_for_task(unique), stored)
+
+    assert sharded.stock.AsyncResult(unique).get(15, on_interval=store_unannounced) == "found"
+
+
 def test_the_death_of_the_slots_owner_loses_and_repeats_nothing(sharded):
     cluster = sharded.servers
     if cluster.primary_port() != (owner := cluster.nodes[1]).port:

@@ -4,9 +4,11 @@ kombu knows no cluster. It knows Sentinel, but stays with an old primary for as 
 writes. `celery_settings` selects these classes; without its option they are the stock ones.
 """
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from celery import states
 from celery.backends.redis import RedisBackend
 from kombu.transport import redis as stock
 from kombu.utils.json import dumps
@@ -17,6 +19,7 @@ from chordal.core.errors import ChordalError
 from chordal.ledger.primary import Primary
 
 T = TypeVar("T")
+REREAD_SECONDS = 3
 _primaries: dict[int, Primary] = {}
 _ELSEWHERE = (
     exceptions.AskError,
@@ -111,7 +114,26 @@ class Transport(stock.Transport):
     Channel = Channel
 
 
+class _Rereading(RedisBackend.ResultConsumer):
+    """Celery reads the awaited results before it subscribes on a new primary, and would wait for
+    ever for one that is published in between."""
+
+    _read_at = 0.0
+
+    def drain_events(self, timeout: float | None = None) -> None:
+        super().drain_events(timeout)
+        if time.monotonic() - self._read_at < REREAD_SECONDS or not (keys := [*self.subscribed_to]):
+            return
+        self._read_at = time.monotonic()
+        with self.reconnect_on_error():
+            for meta in map(self.backend.decode_result, filter(None, self.backend.mget(keys))):
+                if meta["status"] in states.READY_STATES:
+                    self.on_state_change(meta, None)
+
+
 class Backend(RedisBackend):
+    ResultConsumer = _Rereading
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         base = self.connparams.get("connection_class", Connection)
