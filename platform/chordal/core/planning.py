@@ -71,10 +71,14 @@ def _room(results: Mapping[str, Result | None]) -> int:
     return max(200, REPORT_CHARS // max(1, len(results)))
 
 
+def _overflows(result: Result, room: int) -> bool:
+    return bool(result.whole) or len(result.content) > room
+
+
 def is_cut(results: Mapping[str, Result | None]) -> bool:
     """Say whether `report` shows only the start of one of these results."""
     room = _room(results)
-    return any(each.whole or len(each.content) > room for each in results.values() if each)
+    return any(_overflows(each, room) for each in results.values() if each)
 
 
 def report(results: Mapping[str, Result | None], steps: Mapping[str, str], not_run: str) -> str:
@@ -85,7 +89,7 @@ def report(results: Mapping[str, Result | None], steps: Mapping[str, str], not_r
         if not result:
             return not_run
         text = result.content[:room]
-        if result.whole or len(result.content) > room:
+        if _overflows(result, room):
             text += (
                 f" [cut short. To go on, call {PAGER} with step {steps[id]}, offset {len(text)}]"
             )

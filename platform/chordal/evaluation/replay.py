@@ -17,6 +17,7 @@ from chordal.core.comparison import ComparedCall, Comparison, Run
 from chordal.core.errors import InvalidInput, unknown
 from chordal.core.limits import Usage
 from chordal.core.policy import Policy
+from chordal.core.record import as_text
 
 SECTIONS = ("answers", "calls", "cost", "holds")
 CONCURRENCY = 8
@@ -223,5 +224,5 @@ def _amount(usage: Usage) -> str:
 
 
 def _brief(value: Any, width: int = SHOWN_CHARS) -> str:
-    line = " ".join((value if isinstance(value, str) else to_json(value).decode()).split())
+    line = " ".join(as_text(value).split())
     return line if len(line) <= width else f"{line[: width - 1]}…"

@@ -8,9 +8,10 @@ from typing import Any
 from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from chordal.core.limits import Usage
+from chordal.core.record import as_text
 from chordal.core.secrets import Secrets
 
 MAX_CONTENT_CHARS = 32_000
@@ -64,7 +65,7 @@ def capture(span: Span, name: str, content: Any) -> None:
 
 def _text(content: Any) -> str:
     clean = secrets.redact(to_jsonable_python(content, fallback=str))
-    return (clean if isinstance(clean, str) else to_json(clean).decode())[:MAX_CONTENT_CHARS]
+    return as_text(clean)[:MAX_CONTENT_CHARS]
 
 
 def fail(span: Span, type: str, message: str) -> None:

@@ -18,14 +18,7 @@ from chordal.config.project import Config
 from chordal.core.call import Arguments
 from chordal.core.capability import FINDER, PAGER, Definition
 from chordal.core.catalog import Catalog
-from chordal.core.errors import (
-    InvalidInput,
-    NotFound,
-    TaskCancelled,
-    TaskFailed,
-    no_such,
-    unknown,
-)
+from chordal.core.errors import InvalidInput, NotFound, TaskCancelled, TaskFailed, no_such, unknown
 from chordal.core.events import Called, Returned
 from chordal.core.task_state import TaskState
 from chordal.interfaces.http.access import MCP_CALLER, Access
