@@ -139,12 +139,15 @@ def test_unknown_fields_of_a_reply_go_back_with_the_history(cluster, unique):
     assert (stored["reasoning_content"], result["tool_call_id"]) == ("Hm.", "mine")
 
 
-def test_streamed_text_reaches_listeners_and_stays_out_of_the_journal(cluster, unique):
-    listening, text = Event(), "A reply in several pieces, with é."
+def test_streamed_text_reaches_listeners_and_stays_out_of_the_journal(cluster, unique, halfway):
+    listening, heard, text = Event(), Event(), "A reply in several pieces, with é."
+    halfway(lambda: heard.wait(60))  # Pieces that arrive together are sent on as one.
     task_id = cluster.submit(unique, lambda _: listening.wait(60) and text, stream=True, search=0)
     events = []
     for event in cluster.client.events(task_id):
         listening.set()
+        if event.type == "text":
+            heard.set()
         events.append(event)
     pieces = [event.data["text"] for event in events if event.type == "text"]
     assert len(pieces) > 1

@@ -38,6 +38,7 @@ def test_no_user_is_shown_anothers_tasks_or_notes(shop, unique):
         seen = shown(stranger)
         assert "in full" in seen and "-order" not in seen and "-street" not in seen
 
+    until(lambda: shop.client.route(ASK, unique, "dora").candidates[0].tasks > 2)  # Once indexed.
     clerk = shop.client.route(ASK, unique, "dora").candidates[0]
     assert clerk.tasks > 2 and clerk.evidence == ()
     listed = {each.id for each in shop.client.memory.recent(unique, 1000, user="ann")}
