@@ -5,6 +5,7 @@ import sys
 import uuid
 
 import pytest
+from celery.result import AsyncResult
 from hypothesis import settings
 from xdist.scheduler import LoadFileScheduling
 
@@ -31,6 +32,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # This process imports every library that any test uses, and looking through them all is slow.
 gc.set_threshold(50_000)
+
+# It unsubscribes when the garbage collector finds the result. By then the test's Redis has stopped,
+# and Celery would retry for minutes in the middle of another test.
+del AsyncResult.__del__
 
 if not os.environ.get("COLD_STARTS"):
     fork_server.install()

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 
-from chordal.core.errors import Conflict, Unavailable
+from chordal.core.errors import Conflict, NotFound, Unavailable
 from chordal.core.task import State
 from chordal_workers.testing.cluster import until
 from chordal_workers.testing.model import call
@@ -49,6 +49,8 @@ class Workload:
         self.rig = rig
         self.counts = Counter()
         self.tasks = []
+        self.undone = set()
+        """Holds that were listed and then not found, as after a failover that undid their turn."""
         rig.model.default = reply
 
     @contextmanager
@@ -72,8 +74,11 @@ class Workload:
                     fields["value"], verb = f"done {key}", "answer"
                 with suppress(Exception):  # Redis is down, and the other copy is enough.
                     self.rig.send(f"chordal.{verb}", fields)
-                with suppress(Conflict, Unavailable):  # A late result; no archive to look in.
-                    getattr(self.rig.client, verb)(**fields)
+                try:
+                    with suppress(Conflict, Unavailable):  # A late result; no archive to look in.
+                        getattr(self.rig.client, verb)(**fields)
+                except NotFound:
+                    self.undone.add(hold.id)
 
     def all_archived(self):
         if any(stores_of(self.rig.client).queries.counts().values()):
@@ -87,6 +92,7 @@ class Workload:
         answer = ", ".join(f"done {key}" for _, key in calls)
         assert self.rig.client.result(task, 10)["output"] == progress.outcome.output == answer
         assert (progress.turns, len(progress.find("returned"))) == (len(PLAN) + 1, len(calls))
+        assert not self.undone & progress.holds.keys()
         interrupted = [hold for hold in progress.holds.values() if hold.kind == "interrupted"]
         reruns = Counter(
             hold.arguments["key"]
@@ -133,6 +139,7 @@ class Chaos(Workload):
             until(lambda: not self._tend() and self.all_archived(), 120 + tasks / 10)
         for task in self.tasks:
             self.check(task)
+        assert not self.undone  # This Redis flushes every write, and has no replica.
         self.rig.assert_no_leaks()
         return self.counts
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -65,13 +66,15 @@ def test_a_worker_consumes_again_after_every_connection_is_dropped(rig, unique):
 
 def test_a_lost_reply_to_any_script_changes_nothing(rig, unique):
     names = ("admit", "dispatch", "park", "decide", "note", "finish_call", "finish")
-    left = {script(name).sha.encode() for name in (*names, "purge")}
+    left = {*names, "purge"}
     takes = iter(range(12))
 
     def lose(request):
-        if script("take").sha.encode() in request:
-            return next(takes, 1) % 2 == 0
-        return any(sha in request and not left.discard(sha) for sha in [*left])
+        # One write may carry several scripts, and the replies to all of them are then lost.
+        if sent := {name for name in [*left] if script(name).sha.encode() in request}:
+            left.difference_update(sent)
+            return True
+        return script("take").sha.encode() in request and next(takes, 1) % 2 == 0
 
     rig.proxy.lose_reply = lose
     rig.model.script(unique, [call("refund", key=unique), call("remark")])
@@ -80,8 +83,10 @@ def test_a_lost_reply_to_any_script_changes_nothing(rig, unique):
     (hold,) = rig.holds(task)
     assert rig.reply(rig.send("chordal.approve", {"hold_id": hold.id, "by": "ops"}))["by"] == "ops"
     assert rig.output(task) == f"done {unique} | noted"
-    until(lambda: not left)
+    with suppress(TimeoutError):
+        until(lambda: not left)
     rig.proxy.lose_reply = lambda _: False
+    assert not left
     progress = rig.client.task(task)
     counts = [len(progress.find(type)) for type in ("replied", "returned", "decided", "remark")]
     assert (counts, len(rig.runs(unique)), len(rig.model.seen(unique))) == ([2, 2, 1, 1], 1, 2)

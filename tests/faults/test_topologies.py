@@ -42,7 +42,6 @@ class Deployment(Rig):
     def celery_app(self, settings):
         app = self._cleanup.enter_context(Celery(set_as_current=False))
         app.conf.update(settings)
-        self._cleanup.callback(app.backend.result_consumer.subscribed_to.clear)
         self._cleanup.callback(app.backend.result_consumer.stop)
         return app
 
