@@ -4,13 +4,13 @@ import json
 import os
 import select
 import shutil
-import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from chordal import CallError
+from chordal_capabilities.sandbox.launcher import pidfd_kill, pidfd_open
 from chordal_capabilities.sandbox.settings import LAUNCHER, Confinement
 
 MAX_MOUNTS = 2000
@@ -50,13 +50,13 @@ class Bubblewrap:
                 )
             self._init: int | None = None
             with suppress(ValueError, ProcessLookupError):  # It has failed, or finished.
-                self._init = os.pidfd_open(json.load(info)["child-pid"])
+                self._init = pidfd_open(json.load(info)["child-pid"])
 
     def end(self) -> None:
         if self._init is not None:
             # The namespace's first process takes all the others with it, and is the last to go.
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._init, signal.SIGKILL)
+                pidfd_kill(self._init)
             gone = select.poll()
             gone.register(self._init, select.POLLIN)
             gone.poll()

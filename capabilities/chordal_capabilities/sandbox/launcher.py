@@ -12,6 +12,7 @@ from _signal import SIG_DFL, SIGKILL, SIGPIPE, SIGXFSZ, signal  # type: ignore[i
 from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
 
 MACHINES = ("x86_64", "aarch64")
+MFD_CLOEXEC = 1
 _CALLS = {
     "audit": (0xC000003E, 0xC00000B7),
     "socket": (41, 198),
@@ -45,7 +46,8 @@ _CALLS = {
 }
 _SHARED = "add_key request_key keyctl shmget shmat msgget msgsnd msgrcv semget semop"
 _SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
-_PIDFD_SEND_SIGNAL, _IO_URING_SETUP, _OPENAT2, _LANDLOCK_RESTRICT_SELF = 424, 425, 437, 446
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_IO_URING_SETUP, _OPENAT2, _LANDLOCK_RESTRICT_SELF = 425, 437, 446
 _F_SETOWN, _F_SETOWN_EX, _FIOSETOWN, _SIOCSPGRP = 8, 15, 0x8901, 0x8902
 _ABSENT = 0x50000 | 38
 _ALLOW, _NOTIFY, _PRETEND, _REFUSE = 0x7FFF0000, 0x7FC00000, 0x50000, 0x50000 | 1
@@ -130,25 +132,40 @@ def _filter(calls: dict[str, int], proxied: bool, old: bool) -> bytes:
     return b"".join(struct.pack("HBBI", *step) for step in steps)
 
 
+def libc(function: str, *arguments: object) -> int:
+    """Call a function of the C library. Raises `OSError` if it fails.
+
+    A Python that was built against an old C library, as conda's is, has no `os.pidfd_open` and no
+    `os.memfd_create`, whatever the machine has.
+    """
+    import ctypes
+
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), f"The sandbox failed: {os.strerror(code)}")
+    return result
+
+
+def pidfd_open(pid: int) -> int:
+    return libc("syscall", _PIDFD_OPEN, pid, 0)
+
+
+def pidfd_kill(pidfd: int) -> None:
+    libc("syscall", _PIDFD_SEND_SIGNAL, pidfd, SIGKILL, None, 0)
+
+
 def _restrict(rules: int, proxied: bool, old: bool) -> int:
     """Returns the descriptor on which the command's requests for sockets and signals arrive."""
     import ctypes
 
-    libc = ctypes.CDLL(None, use_errno=True)
-
-    def checked(result: int) -> int:
-        if result < 0:
-            raise OSError(ctypes.get_errno(), "The sandbox could not be set up")
-        return result
-
     calls = _call_numbers()
     program = _filter(calls, proxied, old)
     steps = ctypes.create_string_buffer(program)
-    checked(libc.prctl(38, 1, 0, 0, 0))  # No new privileges.
-    checked(libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))  # And none of root's.
-    checked(libc.syscall(_LANDLOCK_RESTRICT_SELF, rules, 0))
+    libc("prctl", 38, 1, 0, 0, 0)  # No new privileges.
+    libc("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))  # And none of root's.
+    libc("syscall", _LANDLOCK_RESTRICT_SELF, rules, 0)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
-    return checked(libc.syscall(calls["seccomp"], 1, 8 if proxied or old else 0, header))
+    return libc("syscall", calls["seccomp"], 1, 8 if proxied or old else 0, header)
 
 
 def _answer(requests: int, proxy: int | None, group: int) -> None:
@@ -194,10 +211,9 @@ def confine(
     command: list[str], old: bool, control: int, rules: int, proxy: int | None = None
 ) -> int:
     """Ends the command and its children when it exits, or when the worker closes `control`."""
-    import ctypes
     import select
 
-    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # Orphans come to this process.
+    libc("prctl", 36, 1, 0, 0, 0)  # Orphans come to this process.
     for descriptor in filter(None, (control, rules, proxy)):
         os.set_inheritable(descriptor, False)
     inbox, outbox = socketpair()
@@ -210,7 +226,7 @@ def confine(
     outbox.close()
     events = select.poll()
     events.register(control, select.POLLIN)
-    events.register(os.pidfd_open(child), select.POLLIN)
+    events.register(pidfd_open(child), select.POLLIN)
     requests = -1
     for _, _, data in inbox.recvmsg(1, 64)[1]:  # Nothing comes if there will be no requests.
         events.register(requests := struct.unpack("i", data)[0], select.POLLIN)

@@ -12,6 +12,7 @@ import psutil
 
 from chordal import Result
 from chordal_capabilities.sandbox.guard import REFUSED
+from chordal_capabilities.sandbox.launcher import pidfd_open
 from chordal_capabilities.sandbox.settings import Confined, SandboxSettings
 
 _HINTS = {
@@ -129,7 +130,7 @@ def watch(
 
 def _wait(pid: int, outputs: list[Output], limits: SandboxSettings, stopped: Event) -> str | None:
     start = counted = time.monotonic()
-    exited = os.pidfd_open(pid)
+    exited = pidfd_open(pid)
     events = select.poll()
     for descriptor in (exited, *(output.reader for output in outputs)):
         events.register(descriptor, select.POLLIN)

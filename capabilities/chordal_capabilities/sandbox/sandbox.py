@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from chordal import Call, CallError, InvalidInput, Setup
 from chordal_capabilities.sandbox.bubblewrap import Bubblewrap
 from chordal_capabilities.sandbox.guard import Guard
+from chordal_capabilities.sandbox.launcher import MFD_CLOEXEC, libc
 from chordal_capabilities.sandbox.process import Finished, Output, watch
 from chordal_capabilities.sandbox.settings import Confinement, SandboxSettings
 from chordal_capabilities.sandbox.stash import Stash
@@ -253,7 +254,8 @@ class Sandbox:
             fence = stack.enter_context(fenced())
             if confine is not Bubblewrap:
                 readable += stack.enter_context(box.stash.holding(fence, alone))
-            source = stack.enter_context(os.fdopen(os.memfd_create("input"), "wb+", 0))
+            in_memory = libc("memfd_create", b"input", MFD_CLOEXEC)
+            source = stack.enter_context(os.fdopen(in_memory, "wb+", 0))
             os.pwrite(source.fileno(), input, 0)
             outputs = [
                 stack.enter_context(closing(Output(settings.output_bytes)))

@@ -80,6 +80,8 @@ def keep(place: Place, services: list[Service], facts: Report, signals: list[int
 
 
 def main(name: str, home: Path) -> None:
+    # Ctrl-C and a closing terminal must not reach it. Conda's `posix_spawn` can't start a session.
+    os.setsid()
     os.closerange(KEEPER_LOCK + 1, 1024)  # Someone may be waiting for a pipe among them to close.
     os.set_inheritable(KEEPER_LOCK, False)
     gc.disable()  # Imports make no garbage, and looking for it takes a tenth of their time.

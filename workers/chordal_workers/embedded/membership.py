@@ -101,7 +101,7 @@ class Membership(Place):
 
     def _spawn(self, lock: IO[str]) -> int:
         """The keeper gets the lock as its descriptor 3, and its orders, which hold secrets, by
-        stdin. Its own session keeps Ctrl-C and a closing terminal from it."""
+        stdin."""
         module = "chordal_workers.embedded.keeper"
         command = [sys.executable, "-P", "-m", module, self.name, str(self.home)]
         append = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -113,7 +113,7 @@ class Membership(Place):
             (os.POSIX_SPAWN_DUP2, lock.fileno(), 3),
         ]
         with os.fdopen(read), os.fdopen(write, "w") as pipe:
-            pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
+            pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions)
             json.dump(self._orders, pipe)
         return pid
 

@@ -71,13 +71,14 @@ def say_to(
         client = stack.enter_context(connect())
         task_id = find_task(client, task)
         if must_follow := pid_file.workers_are_temporary(client.settings):
-            start_workers(client, client.task(task_id), stack)
+            before = client.task(task_id)
+            start_workers(client, before, stack)
         client.say(task_id, message, by)
         told = f"Task {task_id} has the message."
         if not must_follow:
             return emit({"id": task_id}) if json else write(told)
         say(told)
-        return _follow_task(client, task_id, {"id": task_id}, json)
+        return _follow_task(client, before, {"id": task_id}, json)
 
 
 def signal(
@@ -104,20 +105,24 @@ def _decide(hold_id: str, verdict: Verdict, by: str | None, json: bool, **detail
         if verdict == "answered":
             details["value"] = descriptions.chosen(hold, details["value"])
         if must_follow := pid_file.workers_are_temporary(client.settings):
+            before = _top_task(client, hold.task_id)
             start_workers(client, client.task(hold.task_id), stack)
         decision = client.decide(hold_id, verdict, by, **details)
         told = f"Hold {hold_id} was {descriptions.decided(decision)}"
         if not must_follow:
             return emit(decision) if json else write(told)
         say(told)
-        return _follow_task(client, _top_task(client, hold.task_id), decision.plain(), json)
+        return _follow_task(client, before, decision.plain(), json)
 
 
-def _follow_task(client: Client, task_id: str, done: dict[str, Any], json: bool) -> None:
-    """Follow the task to its end or its next hold, since the only workers are this command's."""
-    follower = Follower(client, task_id, json)
+def _follow_task(client: Client, before: TaskState, done: dict[str, Any], json: bool) -> None:
+    """Follow the task to its end or its next hold, since the only workers are this command's.
+
+    `before` is its state before this command changed anything. Every later event is shown.
+    """
+    follower = Follower(client, before.task.id, json)
     try:
-        progress = follower.follow(ask=False, replay=False)
+        progress = follower.follow(ask=False, after=len(before.events))
     except KeyboardInterrupt:
         say("\nIt is on record. The task goes on when workers next run.", "yellow")
         raise
@@ -149,10 +154,10 @@ def start_workers(client: Client, progress: TaskState, stack: ExitStack) -> None
         stack.enter_context(connect(workers=True))
 
 
-def _top_task(client: Client, task_id: str) -> str:
-    """Return the id of the top task. Following only a subtask would strand its parent."""
-    parent = client.task(task_id).task.parent
-    return _top_task(client, parent.id) if parent else task_id
+def _top_task(client: Client, task_id: str) -> TaskState:
+    """Return the top task. Following only a subtask would strand its parent."""
+    progress = client.task(task_id)
+    return _top_task(client, progress.task.parent.id) if progress.task.parent else progress
 
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A capability or an agent.")]

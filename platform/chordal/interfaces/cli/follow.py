@@ -164,13 +164,13 @@ class Follower:
         self.on_line: OnLine | None = None
         self._events: SimpleQueue[JournalEvent | Exception] = SimpleQueue()
 
-    def follow(self, ask: bool, wait: bool = False, replay: bool = True) -> TaskState:
-        """Show the task's events until it ends.
+    def follow(self, ask: bool, wait: bool = False, after: int = 0) -> TaskState:
+        """Show the task's events, but for the first `after`, until it ends.
 
         Without `ask` or `wait`, also return once it only waits for holds.
         """
         progress = self._client.task(self._task_id)
-        for past in progress.events if replay else ():
+        for past in progress.events[after:]:
             self._show(past)
         if not progress.outcome:
             threading.Thread(target=self._listen, args=(len(progress.events),), daemon=True).start()
