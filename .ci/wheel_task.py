@@ -1,4 +1,4 @@
-"""Runs a task with the installed `chordal` command: the embedded stack and a scripted model."""
+"""Runs a task with the installed `chordal`: the embedded stack, the sandbox, a scripted model."""
 
 import json
 import os
@@ -11,8 +11,10 @@ from chordal_workers.testing.model import ScriptedModel, call
 project = Path("project")
 project.mkdir()
 (project / "launch.txt").write_text("The launch is on Friday.")
+(project / "chordal.yaml").write_text("policy: {allow: [run_command]}")
 model = ScriptedModel()
-prompt = model.script("Read the file launch.txt.", call("read_file", path="launch.txt"))
+calls = [call("read_file", path="launch.txt"), call("run_command", command="cat launch.txt")]
+prompt = model.script("Read the file launch.txt, and run a shell command.", calls)
 environment = {name: value for name, value in os.environ.items() if not name.startswith("CHORDAL_")}
 environment |= {
     "CHORDAL_HOME": str(Path("home").resolve()),
@@ -21,7 +23,7 @@ environment |= {
 }
 command = [Path(sys.executable).with_name("chordal"), "run", "--json", "--model=scripted", prompt]
 result = json.loads(subprocess.check_output(command, cwd=project, env=environment, timeout=300))
-if "Friday" not in result["output"] or result["turns"] != 2:
+if result["output"].count("Friday") != 2 or result["turns"] != 2:
     sys.exit(f"The task gave the wrong result: {result}")
 print(result["output"])
 

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 from celery.result import AsyncResult
-from hypothesis import settings
+from hypothesis import given, settings, strategies
 from xdist.scheduler import LoadFileScheduling
 
 from support import fork_server, programs, samples
@@ -85,6 +85,7 @@ def pytest_xdist_make_scheduler(config, log):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{part}") for part in FIRST])
+    given(strategies.none())(lambda _: None)()  # It asks `gc` about itself on its first run.
     gc.freeze()
 
 

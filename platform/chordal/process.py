@@ -1,10 +1,13 @@
-"""The process that Chordal runs in: its limit on files, its current trace, and its forks."""
+"""The process that Chordal runs in: its limit on files, its locks, its trace, and its forks."""
 
+import fcntl
 import os
 import resource
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 MAX_FILES = 65_536
 TRACE_HEADERS = ("traceparent", "tracestate")
@@ -17,6 +20,23 @@ def allow_many_files() -> None:
     most = MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILES)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
+@contextmanager
+def file_lock(file: Path, wait: bool = True) -> Iterator[None]:
+    """Lock a file against other processes. Without `wait`, raises `BlockingIOError` if one has it.
+
+    The filelock package is no use here: from Python 3.12, importing it makes `os.fork` fail while
+    another thread forks, as parallel capabilities may.
+    """
+    file.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may have it open too.
+        os.close(descriptor)
 
 
 def current_trace() -> dict[str, str]:

@@ -6,7 +6,8 @@ import subprocess
 from collections import Counter
 
 import pytest
-from filelock import FileLock
+
+from chordal.process import file_lock
 
 _MISSING = "Missing: "
 
@@ -26,7 +27,7 @@ def npm_package(request, package):
     """Install it once, in pytest's cache. Returns the `node_modules` folder."""
     require("npm")
     folder = request.config.cache.mkdir(package.rpartition("/")[2])
-    with FileLock(folder / "lock"):
+    with file_lock(folder / "lock"):
         if not (folder / "node_modules/.package-lock.json").exists():
             install = ["npm", "install", "--prefix", folder, "--ignore-scripts", "--no-audit"]
             subprocess.run([*install, package], check=True)

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, insert, inspect
 from chordal.archive import tables, text_search
 from chordal.archive.database import Database
 from chordal.core.errors import InvalidInput
+from chordal.process import file_lock
 
 REVISION = "0002"
 """The last migration. Alembic is slow to import, so only an older database loads it."""
@@ -72,10 +73,8 @@ def _revision(database: Database, connection: Connection) -> str | None:
 def _alone(database: Database) -> Iterator[Connection]:
     """One transaction, so that a crash leaves no half-made schema, in one process at a time."""
     if database.is_sqlite:
-        from filelock import FileLock
-
         # Of two processes that turn WAL on at once, SQLite fails one without waiting.
-        with FileLock(f"{database}.lock"):
+        with file_lock(Path(f"{database}.lock")):
             with database.connect() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
             with database.transaction() as connection:

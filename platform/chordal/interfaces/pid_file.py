@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from chordal.config.settings import Settings
+from chordal.process import file_lock
 
 _FILE = "up.json"
 _TURN = "up.lock"
@@ -25,8 +26,7 @@ def announce(settings: Settings, facts: dict[str, Any]) -> Iterator[None]:
 def find(settings: Settings) -> dict[str, Any] | None:
     """Return what a running `chordal up` announced, or None if it doesn't run."""
     try:
-        with (settings.home / _FILE).open() as file, (settings.home / _TURN).open("a") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with (settings.home / _FILE).open() as file, file_lock(settings.home / _TURN):
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 fcntl.flock(file, fcntl.LOCK_UN)

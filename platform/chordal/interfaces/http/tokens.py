@@ -9,7 +9,6 @@ from pathlib import Path
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING, Any, Literal
 
-from filelock import FileLock
 from pydantic import Field, StrictBool
 
 from chordal.config.settings import Settings
@@ -17,6 +16,7 @@ from chordal.core.errors import InvalidInput
 from chordal.core.hold import EXPIRY
 from chordal.core.record import Record
 from chordal.core.task import Key, Name
+from chordal.process import file_lock
 
 if TYPE_CHECKING:
     from chordal.interfaces.http.login import Identity, Login
@@ -134,7 +134,7 @@ def own_token_file(settings: Settings) -> Path:
 def own_token(settings: Settings) -> str:
     """Return the project's token. It is made on first use, and kept until its file is deleted."""
     file = own_token_file(settings)
-    with FileLock(file.with_suffix(".lock")):
+    with file_lock(file.with_suffix(".lock")):
         file.touch(0o600)
         if not file.read_text().strip():
             file.write_text(token_urlsafe(24))

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Thread
 
-from filelock import FileLock, Timeout
 from watchdog.events import FileSystemEvent, FileSystemEventHandler
 from watchdog.observers import Observer
 
@@ -19,6 +18,7 @@ from chordal.client import Client
 from chordal.core.errors import InvalidInput, NotFound, Unavailable
 from chordal.core.task_state import TaskState
 from chordal.interfaces.inbox.files import Folder, Taken, is_temporary, printable_name, read_request
+from chordal.process import file_lock
 
 logger = logging.getLogger(__name__)
 
@@ -197,8 +197,8 @@ class Watcher:
         while not self._stopped.is_set():
             with (
                 self._logging_errors("The inbox"),
-                suppress(Timeout),
-                FileLock(self._folder.private / "lock", timeout=0),
+                suppress(BlockingIOError),
+                file_lock(self._folder.private / "lock", wait=False),
             ):
                 self._work()
             self._stopped.wait(RETRY_SECONDS)

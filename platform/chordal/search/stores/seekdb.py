@@ -19,6 +19,7 @@ from typing import Any
 import pymysql  # type: ignore[import-untyped]
 
 from chordal.core.errors import Unavailable
+from chordal.process import file_lock
 
 START_SECONDS = 120
 _OPTIONS = "--embedded --nodaemon --log-level=WARN"
@@ -42,8 +43,7 @@ class Seekdb:
 
     def connect(self, **options: Any) -> Any:
         """Return a PyMySQL connection. Start seekdb first if it has not started, or has died."""
-        with (self.folder / "run" / "seekdb.startup").open("ab") as startup:
-            fcntl.flock(startup, fcntl.LOCK_EX)
+        with file_lock(self.folder / "run" / "seekdb.startup"):
             if not self._is_ready():
                 self._start()
         # seekdb starts with an empty database named `test`.
