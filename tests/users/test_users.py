@@ -25,6 +25,15 @@ def test_calls_subtasks_and_retries_know_the_user(host, unique):
     assert len(host.client.tasks(tenant=unique, user=42)) == 3
 
 
+def test_the_function_that_cancels_a_calls_work_knows_the_tenant_and_the_user(host, unique):
+    fields = {"tenant": unique, "user": "ann", "capabilities": ["export"]}
+    task_id = host.submit(unique, call("export"), **fields)
+    next(event for event in host.client.events(task_id) if event.type == "waiting")
+    host.client.cancel(task_id)
+    stopped = host.project / f"{task_id}.stopped"
+    assert until(lambda: stopped.exists() and stopped.read_text()) == f"{unique} ann job-1"
+
+
 def test_lists_and_statistics_filter_alike_in_the_ledger_and_the_archive(host, unique):
     client, ops = host.client, host.api("ops")
 

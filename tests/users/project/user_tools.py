@@ -1,8 +1,9 @@
 import logging
 import threading
 import time
+from pathlib import Path
 
-from chordal import Call, Later, Question, Subtask, capability
+from chordal import Call, Capability, Definition, Later, Question, Subtask, capability
 
 MANAGERS = {"acme": ["maria", "ann"], "globex": 7}
 
@@ -67,6 +68,17 @@ def wire(cents: int) -> str:
 def post(text: str) -> str:
     """Publish a text."""
     return text
+
+
+def _stop_export(call):
+    Path(f"{call.task_id}.stopped").write_text(f"{call.tenant} {call.user} {call.state}")
+
+
+export = Capability(
+    Definition(name="export", description="Start a long export.", effect="read"),
+    lambda call, arguments: Later(0.05, "job-1"),
+    cancel=_stop_export,
+)
 
 
 def managers(call, arguments):
