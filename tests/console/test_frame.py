@@ -44,6 +44,11 @@ def test_tabs_follow_each_others_account(served, page, unique):
     expect(page.locator(".hold").get_by_role("status")).to_have_text("approved by finance")
 
 
+def test_a_page_is_gone_as_soon_as_its_link_is_followed(page):
+    follow = "link => { link.click(); return document.querySelector('main h1').textContent }"
+    assert page.get_by_role("link", name="Statistics").evaluate(follow) == "Statistics"
+
+
 def test_a_console_that_could_not_load_tries_again(page):
     page.route("**/me", lambda route: route.abort())
     page.reload()

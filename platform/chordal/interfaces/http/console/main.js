@@ -75,7 +75,8 @@ function takeTokenFromLink() {
 }
 
 history.scrollRestoration = "manual";
-addEventListener("hashchange", () => {
+// `hashchange` comes later, and what was typed meanwhile would go to the page that was left.
+addEventListener("popstate", () => {
   takeTokenFromLink();
   if (state.session === session && state.visits) state.visits.follow();
   else draw();
