@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from chordal_workers.testing.cluster import WAIT_SECONDS, until
 from chordal_workers.testing.model import Refusal, call
+from support.host import signed
 
 
 def press(page, name):
@@ -229,6 +230,23 @@ def test_a_submitted_task_goes_on_as_a_conversation(served, page, unique):
     last = served.model.seen(f"second {unique}")[-1]["messages"]
     assert [message["content"] for message in last[1:3]] == said[:2]
     assert served.client.tasks(text=f"second {unique}")[0].tenant == "north"
+
+
+def test_a_new_task_starts_with_an_agent_that_the_token_may_use(served, page, unique):
+    agent = page.get_by_label("Agent")
+    page.goto("/#/new")
+    expect(agent).to_have_value("default")
+
+    served.model.script(unique, "Done.")
+    page.goto(f"/#token={signed('ann')}")
+    expect(page.locator("#holder")).to_contain_text("ann")
+    page.goto("/#/new")
+    expect(agent).to_have_value("adder")
+    expect(agent.get_by_role("option", name="default")).to_have_count(0)
+    expect(agent.get_by_role("option", name="auto")).to_have_count(1)
+    page.get_by_label("Prompt").fill(unique)
+    press(page, "Submit")
+    expect(page.locator(".output")).to_have_text("Done.")
 
 
 @pytest.mark.parametrize("place", ["tasks/{id}", "conversations/{name}"])

@@ -162,6 +162,7 @@ def test_an_end_user_cannot_go_around_the_projects_agents(host, unique):
 def test_a_token_uses_only_the_agents_that_it_lists(host, unique):
     api = host.api("helpline")
     assert [each["name"] for each in api.get("/agents").json()] == ["helper"]
+    assert [each["name"] for each in api.get("/agents?built_in=true").json()] == ["helper"]
     for agent, status in {"helper": 200, "desk": 403, "auto": 403, None: 403}.items():
         assert api.post("/tasks", json={"prompt": unique, "agent": agent}).status_code == status
 

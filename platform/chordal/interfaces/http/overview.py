@@ -88,14 +88,18 @@ async def get_offer(caller: Caller, filter: Annotated[OfferFilter, Query()]) -> 
 
 
 @router.get("/agents")
-async def list_agents(caller: Caller) -> list[dict[str, Any]]:
+async def list_agents(
+    caller: Caller,
+    built_in: Annotated[
+        bool, Query(description="Also list `default` and `auto`, if the token may use them.")
+    ] = False,
+) -> list[dict[str, Any]]:
     """List the agents by name. `input_schema` is the agent's `input` as a JSON Schema."""
     catalog = await caller.client.catalog()
-    allowed = await caller.agents() if catalog.published else catalog.agents
     return [
         caller.view.agent(each) | {"input_schema": each.input and schema_for(each.input)}
-        for name, each in sorted(catalog.agents.items())
-        if name in allowed
+        for name, each in (await caller.agents()).items()
+        if built_in or name in catalog.agents
     ]
 
 

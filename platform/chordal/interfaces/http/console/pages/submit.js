@@ -10,7 +10,7 @@ const newName = () => `console-${crypto.getRandomValues(new BigUint64Array(1))[0
 
 export function submitPage({ holder, query, drafts }) {
   const [agents, action] = [new Query(), new Action()];
-  if (!drafts.has("new")) drafts.set("new", { agent: "default", inputs: new Map(), files: [] });
+  if (!drafts.has("new")) drafts.set("new", { inputs: new Map(), files: [] });
   const draft = Object.assign(drafts.get("new"), query);
 
   /** What was typed for an agent's input stays while another agent is chosen. */
@@ -40,11 +40,13 @@ export function submitPage({ holder, query, drafts }) {
 
   return () => [
     heading("New task"),
-    loaded(agents.read("agents"), (known) => {
+    loaded(agents.read("agents?built_in=true"), (known) => {
+      const names = known.map(({ name }) => name).filter((name) => name !== "auto");
+      draft.agent ??= names.includes("default") ? "default" : names[0];
       const { description, input_schema: schema } = known.find(({ name }) => name === draft.agent) ?? {};
-      const names = new Set(["default", ...known.map(({ name }) => name)]);
+      const mayRoute = known.length > names.length && names.filter((name) => name !== "default").length > 1;
       return form("card.form.message", () => submit(schema),
-        labelled("Agent", select(bound(draft, "agent"), [...names, ...(known.length > 1 ? [["auto", "auto: the one that fits best"]] : [])]), description),
+        labelled("Agent", select(bound(draft, "agent"), [...names, ...(mayRoute ? [["auto", "auto: the one that fits best"]] : [])]), description),
         schema && h("fieldset", { key: draft.agent }, h("legend", {}, "Input"), h("div.columns", {}, inputFields(schema, typed()))),
         labelled(schema ? "Prompt (optional)" : "Prompt", h("textarea.prose", { rows: schema ? 2 : 5, required: !schema, ...bound(draft, "prompt") })),
         h("div.columns", {}, !holder.tenant && text("tenant", "Tenant", "None"), !holder.user && text("user", "User", "None"), text("conversation", "Conversation", "A new one")),
