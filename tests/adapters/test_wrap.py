@@ -129,6 +129,23 @@ def test_a_reply_is_cut_off_where_a_limit_or_a_budget_ends(cluster, sdk, unique,
     assert 2850 < sum(bill) <= 3150
 
 
+def test_a_stream_asks_for_its_usage_unless_the_server_refuses(cluster, unique):
+    def reply(request):
+        return Refusal(400, "Unknown: stream_options") if "stream_options" in request else "Done."
+
+    assert cluster.run(unique, reply, agent="openai", stream=True)["output"] == "Done."
+    asked = [request.get("stream_options") for request in cluster.model.seen(unique)]
+    assert asked == [{"include_usage": True}, None]
+
+
+def test_a_server_that_counts_nothing_does_not_lift_a_limit(cluster, sdk, unique):
+    reply = {"content": "word " * 900, "finish_reason": "length", "usage": None}
+    task = cluster.submit(unique, reply, agent=sdk, stream=True, limits={"tokens": 2000})
+    with pytest.raises(TaskFailed, match="cut off"):
+        output(cluster, task)
+    assert cluster.client.task(task).usage.completion_tokens > 900
+
+
 def test_a_cut_off_reply_that_the_sdk_rejects_is_paid_for(cluster, unique):
     def reply(_request):
         cap = cluster.model.bodies[-1].get("max_output_tokens", 500)

@@ -17,6 +17,7 @@ from agents.models import get_default_model
 from agents.run import AgentRunner
 from agents.tool import set_function_tool_failure_error_function
 from mcp.types import Tool as McpTool
+from openai import APIStatusError
 from openai.types.responses import Response
 from pydantic_core import to_json, to_jsonable_python
 
@@ -66,12 +67,12 @@ class _DurableModel(Model):
         async def send(on_text: Callable[[str], None], cap: int | None) -> steps.SdkReply:
             capped = {"model_settings": replace(settings, max_tokens=cap)} if cap else {}
             try:
-                return _reply(await _detached(self._request(given | capped, on_text)))
+                return _reply(await _detached(self._request(given | capped, on_text)), cap)
             except agents.ModelBehaviorError as error:
                 if not (used := getattr(error, "_terminal_usage", None)):
                     raise
                 del error._terminal_usage  # A recorded error can't hold it.
-                return _reply(ModelResponse([], used, None))._replace(error=error)
+                return _reply(ModelResponse([], used, None), cap)._replace(error=error)
             except Exception as error:
                 adapters.raise_if_transient(error)
                 raise
@@ -87,18 +88,30 @@ class _DurableModel(Model):
         model = self._find()
         if not self._stream:
             return await model.get_response(**given)
-        last: Any = None
-        async for event in model.stream_response(**given):
-            if event.type == "response.output_text.delta":
-                on_text(event.delta)
-            elif event.type == "response.completed":
-                last = event.response
-        if not last:
-            raise agents.ModelBehaviorError("The model's stream ended before its reply did.")
-        return last
+        # By itself, the SDK asks only OpenAI's own server for a stream's usage.
+        if (settings := given["model_settings"]).include_usage is None:
+            counted = {"model_settings": replace(settings, include_usage=True)}
+            try:
+                return await _streamed(model, given | counted, on_text)
+            except APIStatusError as error:
+                if "stream_options" not in str(error):
+                    raise
+        return await _streamed(model, given, on_text)
 
     def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         raise NotImplementedError("A task streams through `get_response`.")
+
+
+async def _streamed(model: Model, given: dict[str, Any], on_text: Callable[[str], None]) -> Any:
+    last: Any = None
+    async for event in model.stream_response(**given):
+        if event.type == "response.output_text.delta":
+            on_text(event.delta)
+        elif event.type == "response.completed":
+            last = event.response
+    if not last:
+        raise agents.ModelBehaviorError("The model's stream ended before its reply did.")
+    return last
 
 
 def _prompt(given: dict[str, Any]) -> tuple[bytes, int]:
@@ -114,7 +127,7 @@ def _prompt(given: dict[str, Any]) -> tuple[bytes, int]:
     )
 
 
-def _reply(response: Any) -> steps.SdkReply:
+def _reply(response: Any, cap: int | None) -> steps.SdkReply:
     """`response` is the SDK's `ModelResponse`, or the `Response` that ends a stream."""
     parts: list[Part] = []
     for item in response.output:
@@ -137,7 +150,9 @@ def _reply(response: Any) -> steps.SdkReply:
         "usage": counts,
         "id": response.response_id if isinstance(response, ModelResponse) else response.id,
     }
-    return steps.SdkReply(recorded, Message("assistant", tuple(parts)), usage)
+    # The SDK doesn't say why a reply ended. Without a count, each byte may have been a token.
+    truncated = cap is not None and (used.output_tokens or len(to_json(recorded["output"]))) >= cap
+    return steps.SdkReply(recorded, Message("assistant", tuple(parts)), usage, truncated=truncated)
 
 
 class _Run(ModelProvider):

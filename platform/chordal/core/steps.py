@@ -38,7 +38,7 @@ class SdkReply(NamedTuple):
     model: str | None = None
     """The model that answered, if the SDK may have chosen another than it asked for."""
     truncated: bool = False
-    """Whether the SDK says that the reply was cut off at its maximum length."""
+    """Whether the reply was cut off at its maximum length."""
     error: Exception | None = None
     """What the SDK raised in place of a reply that it can't use. The reply is still paid for."""
 

@@ -51,7 +51,8 @@ from chordal.engine.stores import Stores
 from chordal.engine.streams import ReplyWriter
 from chordal.engine.task_start import patiently
 from chordal.ledger.records import Route
-from chordal.llm import cost
+from chordal.llm import cost, wire
+from chordal.llm.protocols import Tokens
 from chordal.llm.protocols.responses import MIN_OUTPUT_TOKENS
 from chordal.process import exit_if_forked
 
@@ -449,10 +450,18 @@ class _SdkModel:
         if reply.model and not reply.model.startswith(self._work.model):  # A fallback answered.
             await self.find_price(reply.model)
         self.reply, used = reply, reply.usage
-        counts = used.prompt_tokens, used.cached_tokens, used.completion_tokens
-        price = self._tariff(*counts, used.cache_write_tokens) if self._tariff else None
+        counted = Tokens(
+            prompt=used.prompt_tokens,
+            completion=used.completion_tokens,
+            cached=used.cached_tokens,
+            written=used.cache_write_tokens,
+            reasoning=used.reasoning_tokens,
+        )
+        usage = cost.usage(
+            counted, self._tariff, self._prompt.size, lambda: len(wire.encode(reply.message))
+        )
         capped = cap is not None and (reply.truncated or used.completion_tokens >= cap)
-        return ModelReply(reply.message, usage=used.replace(cost=price), capped=capped)
+        return ModelReply(reply.message, usage=usage, capped=capped)
 
 
 def _is_bad_request(error: BaseException) -> bool:
