@@ -46,7 +46,9 @@ denied = capability(name="pay_all")(pay)
 '''
 PROJECT = """
 capabilities: [tools]
-agents: {clerk: {description: Answers questions., capabilities: [add]}}
+agents:
+  clerk: {description: Answers questions., capabilities: [add]}
+  chart: {description: Has the name of a capability., capabilities: [chart]}
 policy: {deny: [pay_all], allow: ["own__*"]}
 serve: {mcp: [add, "pay*", chart, clerk]}
 mcp: {own: {url: "http://127.0.0.1:${PORT}/mcp", headers: {Authorization: Bearer bot-token}}}
@@ -151,6 +153,9 @@ def test_a_token_sees_and_calls_no_agent_but_its_own(served, unique):
     result = served.api("kiosk").post("/mcp", json=message("clerk", prompt=unique)).json()["result"]
     assert result["isError"] and "may not use the agent 'clerk'" in texts(result)[0]
     assert not served.model.seen(unique)
+    error = served.api("kiosk").post("/mcp", json=message("zzz")).json()["error"]
+    assert error["message"] == "Unknown tool 'zzz'. Known: add, chart, pay."
+    assert not served.api("kiosk").post("/mcp", json=message("chart")).json()["result"]["isError"]
 
 
 def start(served, order, token="bot", **headers):

@@ -165,6 +165,8 @@ def test_a_token_uses_only_the_agents_that_it_lists(host, unique):
     assert [each["name"] for each in api.get("/agents?built_in=true").json()] == ["helper"]
     for agent, status in {"helper": 200, "desk": 403, "auto": 403, None: 403}.items():
         assert api.post("/tasks", json={"prompt": unique, "agent": agent}).status_code == status
+    unknown = api.post("/tasks", json={"prompt": unique, "agent": "zzz"}).json()["error"]
+    assert unknown == "Unknown agent 'zzz'. Known: helper."
 
 
 def test_a_jwt_gets_its_agents_from_the_settings_or_from_a_right():

@@ -45,8 +45,8 @@ class Thread:
     ) -> str:
         """The id of the task that answers the last user message. It is submitted if it is new."""
         last_prompt(messages)
-        agent = (await self._caller.client.catalog()).agent(self._agent)
         await self._caller.check_agent(self._agent)
+        agent = (await self._caller.client.catalog()).agent(self._agent)
         prompts = [each for each in messages if each.role == "user"]
         asked = digest(self._caller, prompts)
         last_asked, _, last_id = (

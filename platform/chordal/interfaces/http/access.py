@@ -9,7 +9,7 @@ import fastapi
 from chordal.client import AsyncClient
 from chordal.client.fields import LimitsFields
 from chordal.core.agent import AUTO, DEFAULT_AGENT, Agent
-from chordal.core.errors import Forbidden, no_such
+from chordal.core.errors import Forbidden, InvalidInput, no_such, unknown
 from chordal.core.hold import Decision, Hold, HoldFilter, Verdict
 from chordal.core.limits import DEFAULT_LIMITS, Limits
 from chordal.core.task import Selection, State
@@ -92,7 +92,8 @@ class Access:
         if self.holder.agents is None and not self.holder.user:
             return
         if (name := agent or DEFAULT_AGENT) not in (allowed := await self.agents()):
-            (await self.client.catalog()).agent(name)  # One that doesn't exist has its own error.
+            if name not in (DEFAULT_AGENT, AUTO, *(await self.client.catalog()).agents):
+                raise InvalidInput(unknown("agent", name, allowed))
             raise Forbidden(
                 f"This token may not use the agent {name!r}. {needs('agents')} "
                 f"It may name these in `agent`: {', '.join(allowed) or 'none'}."

@@ -97,8 +97,16 @@ class Tools:
 
     async def _open_to(self, caller: Access, definitions: Iterable[Definition]) -> list[Definition]:
         """Leave out the agents that the caller's token may not use."""
-        barred = self._catalog.agents.keys() - await caller.agents()
-        return [each for each in definitions if each.name not in barred]
+        allowed = await caller.agents() if self._catalog.published else ()
+        return [each for each in definitions if each.name in allowed or not self._is_agent(each)]
+
+    def _is_agent(self, definition: Definition) -> bool:
+        """A capability may share an agent's name, but an agent's own tool is never searchable."""
+        return definition.name in self._catalog.agents and not definition.searchable
+
+    async def _unknown(self, caller: Access, name: str) -> str:
+        known = await self._open_to(caller, self._offered.values())
+        return unknown("tool", name, [each.wire_name for each in known])
 
     async def listed(self, caller: Access) -> list[Json]:
         offered = await self._open_to(caller, (await self._current()).values())
@@ -118,14 +126,14 @@ class Tools:
 
     def _acts(self, definition: Definition) -> bool:
         """An agent counts as a read in the policy, but its own calls may change anything."""
-        return definition.has_effects or definition.name in self._catalog.agents
+        return definition.has_effects or self._is_agent(definition)
 
     async def start(self, caller: Access, name: str, arguments: Arguments) -> OpenCall | Json:
         """Submit the call, or return its result if it needs no task."""
         offered, searching = await self._current(), self._config.serve.mcp_search
         definition = {SEARCH.name: SEARCH, CALL.name: CALL}.get(name) if searching else None
         if not (definition := definition or offered.get(name)):
-            raise UnknownTool(unknown("tool", name, offered))
+            raise UnknownTool(await self._unknown(caller, name))
         arguments = definition.coerced(arguments)
         if problem := definition.problem_with(arguments):
             return failure(f"Invalid arguments: {problem}")
@@ -133,13 +141,13 @@ class Tools:
             return await self._search(caller, SEARCH.with_defaults(arguments))
         if definition is CALL:
             if arguments["name"] not in offered or arguments["name"] == CALL.name:
-                return failure(unknown("tool", arguments["name"], offered))
+                return failure(await self._unknown(caller, arguments["name"]))
             return await self.start(caller, arguments["name"], arguments.get("arguments", {}))
         key = _key(caller, definition.name, arguments) if self._acts(definition) else None
         if key and (earlier := await self._earlier(caller, key)):
             return earlier
         try:
-            if definition.name in self._catalog.agents:
+            if self._is_agent(definition):
                 await caller.check_agent(definition.name)
             return await self._submit(caller, definition.name, arguments, key)
         except InvalidInput as error:
