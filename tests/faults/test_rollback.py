@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import closing
 
+import psutil
 import pytest
 
 from chordal import Conflict, NotFound
@@ -218,6 +219,9 @@ def test_a_side_effect_that_was_under_way_when_all_died_is_not_repeated(rig, uni
     approval = rig.hold(task, "approval")
     rig.workers["tasks"].send_signal(signal.SIGSTOP)
     if sign == "gap":  # As if the copy were an hour old.
+        # A take that still waits in Redis for a message would renew its lease afterwards.
+        until(lambda: psutil.Process(rig.workers["tasks"].pid).status() == psutil.STATUS_STOPPED)
+        until(lambda: not rig.raw.info()["blocked_clients"])
         for entry, at in [*rig.raw.zscan_iter("chordal:due", "taken|*")]:
             rig.raw.zadd("chordal:due", {entry: at - 3_600_000})
     rig.back_up()
