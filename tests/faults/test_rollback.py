@@ -245,6 +245,7 @@ def test_a_side_effect_that_was_under_way_when_all_died_is_not_repeated(rig, uni
         shutil.copy2(saved / local.name, local)
     elif sign != "home":
         local.unlink()
+    until(lambda: time.time() > copied + 1)  # Redis tells its uptime in whole seconds.
     rig.restore()
     rig.client.approve(approval.id, "ops")
     rig.start_as_one()
